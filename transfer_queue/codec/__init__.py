@@ -1,0 +1,1 @@
+"""Batches to bytes and back. `columns` and `objects` need no torch."""

@@ -1,0 +1,90 @@
+"""Every error that the store raises. They cross the wire by class name."""
+
+from collections.abc import Sequence
+
+
+class TransferQueueError(RuntimeError):
+    """The base of all the store's errors."""
+
+    def __str__(self) -> str:
+        # KeyError would quote the message.
+        return str(self.args[0]) if self.args else ""
+
+
+class InvalidRequest(TransferQueueError, ValueError):
+    """The arguments of a call are wrong, or pass a limit. Nothing was changed."""
+
+
+class FieldError(InvalidRequest):
+    """A field is absent, or its rows can't be returned as one column."""
+
+
+class ConfigError(InvalidRequest):
+    """A setting is wrong."""
+
+
+class StorageKeyNotFoundError(TransferQueueError, KeyError, ValueError):
+    """A key, row or partition does not exist, or no longer does."""
+
+
+class NotInitialized(TransferQueueError, AssertionError):
+    """`init` has not been called, or the client is closed."""
+
+
+class TimedOut(TransferQueueError, TimeoutError):
+    """A call made no progress within its timeout."""
+
+
+class Unreachable(TimedOut, ConnectionError):
+    """No controller answers."""
+
+
+class Refused(TransferQueueError, PermissionError):
+    """A server rejected the token or the protocol version."""
+
+
+class UnitUnavailable(TransferQueueError, ConnectionError):
+    """A storage unit that the call needs does not answer."""
+
+
+class RowsLost(TransferQueueError):
+    """The only copy of these rows was on a unit that died."""
+
+
+class CapacityError(TransferQueueError):
+    """The store, or a partition, has no room for a put."""
+
+
+class OutcomeUnknown(TransferQueueError):
+    """A change was sent but not confirmed: all of it took effect, or none."""
+
+
+class LeaseLost(TransferQueueError):
+    """The rows were handed out again before they were acknowledged."""
+
+
+class EndOfStream(TransferQueueError):
+    """The partition is sealed and has no more rows for this task."""
+
+
+class SamplerError(TransferQueueError):
+    """A user's sampler raised, or chose rows that don't exist."""
+
+
+class CheckpointError(TransferQueueError, ValueError):
+    """A checkpoint is damaged, or was written by a newer release."""
+
+
+class ExtentsDropped(TransferQueueError):
+    """A commit came after its extents were given up. The client writes them again."""
+
+
+BY_NAME = {
+    name: kind for name, kind in list(globals().items()) if isinstance(kind, type) and issubclass(kind, TransferQueueError)
+}
+
+
+def some(items: Sequence[object], most: int = 5) -> str:
+    """Names the first few of many things, for a message."""
+    named = ", ".join(repr(item)[:80] for item in items[:most])
+    return named if len(items) <= most else f"{named} and {len(items) - most:,} more"

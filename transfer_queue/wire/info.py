@@ -1,0 +1,56 @@
+"""Where a server listens, and the token that it wants."""
+
+from typing import Any
+
+import msgspec
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    name: str
+    host: str
+    port: int  # ZMQ
+    stream: int | str  # a controller's TCP port for lifelines, or a unit's abstract unix socket
+    token: str
+    pid: int
+
+    @property
+    def address(self) -> str:
+        return join_address(self.host, self.port)
+
+    def __repr__(self) -> str:
+        return f"{self.name} at {self.address}"
+
+    def __rich_repr__(self) -> Any:
+        yield repr(self)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class ZMQServerInfo:
+    """An endpoint as an opaque object, which OmegaConf neither takes apart nor prints."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    @property
+    def id(self) -> str:
+        return self.endpoint.name
+
+    @property
+    def ip(self) -> str:
+        return self.endpoint.host
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {"requests": self.endpoint.port}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ZMQServerInfo) and self.endpoint == other.endpoint
+
+    def __hash__(self) -> int:
+        return hash(self.endpoint)
+
+    def __repr__(self) -> str:
+        return f"ZMQServerInfo({self.endpoint!r})"

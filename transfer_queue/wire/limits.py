@@ -1,0 +1,17 @@
+"""The protocol's version and its limits."""
+
+PROTOCOL_VERSION = 1
+
+EXTENT_BITS = 22
+EXTENT_BYTES = 1 << EXTENT_BITS
+# An extent's key is its writer's client id, then the writer's own count of extents.
+SERIAL_BITS = 36
+
+MAX_NAME_LENGTH = 4096  # characters in a key, or in the name of a field, partition or task
+MAX_TAG_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_FIELDS = 4096
+MAX_RANK = 64
+MAX_RESERVED_ROWS = 1 << 24
+MAX_CONTROLLER_MESSAGE = 1 << 30
+MAX_UNIT_MESSAGE = 4 * EXTENT_BYTES

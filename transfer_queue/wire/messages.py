@@ -1,0 +1,450 @@
+"""The whole protocol. Arrays of row ids, addresses and sizes travel as little-endian int64 bytes."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from transfer_queue import errors
+from transfer_queue.wire.info import Endpoint
+from transfer_queue.wire.limits import EXTENT_BYTES, MAX_FIELDS, MAX_NAME_LENGTH, MAX_RESERVED_ROWS
+
+Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Positive = Annotated[int, Meta(ge=1, le=1 << 31)]
+ExtentSize = Annotated[int, Meta(ge=1, le=EXTENT_BYTES)]
+Tag = dict[Any, Any]
+
+
+class Part(Struct, array_like=True):
+    """A piece of a message."""
+
+
+class Message(Struct, array_like=True, tag=True):
+    """Something that is sent, tagged with its class's name."""
+
+
+class Failure(Part):
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: errors.TransferQueueError) -> "Failure":
+        return cls(type(error).__name__, str(error))
+
+    def error(self) -> errors.TransferQueueError:
+        return errors.BY_NAME.get(self.kind, errors.TransferQueueError)(self.message)
+
+
+class Answer(Message):
+    """Any server's reply. A parked call is answered again later, on the client's lifeline."""
+
+    seq: int = 0
+    body: Raw = Raw(b"\xc0")
+    failure: Failure | None = None
+    parked: bool = False
+
+
+# Rows and where their bytes are
+
+
+class Cells(Part):
+    """A matrix of cells, as `wire.cells` describes it."""
+
+    data: bytes
+    width: int
+    varying: int = 0  # in replies: a bit for each axis that varies over the partition's whole column
+
+
+class Stored(Part, gc=False):
+    """An extent, and the units that hold it."""
+
+    key: Count
+    size: ExtentSize
+    units: tuple[int, ...]
+
+
+class Selection(Part):
+    """Rows of one partition: by key, by id, or else all of them."""
+
+    partition: Name
+    keys: list[Name] | None = None
+    ids: bytes | None = None
+
+
+class Rows(Part):
+    partition: str
+    epoch: int
+    ids: bytes = b""
+    columns: dict[str, Cells] = {}
+    keys: list[str | None] | None = None
+    tags: list[Tag | None] | None = None
+    ready: bytes | None = None  # a byte per row, where some are not
+    lease: int | None = None
+    step: int | None = None
+    repeated: int = 0  # how many of the last rows only fill a short step
+
+
+class Located(Part):
+    rows: list[Rows]
+    extents: dict[int, Stored]
+
+
+class Written(Part):
+    """What a commit made of one `Put`."""
+
+    epoch: int
+    ids: bytes
+    fields: dict[str, bytes | None]  # a byte per row that says whether it has the field; None if all do
+    varying: dict[str, int]
+    tags: list[Tag | None] | None
+
+
+class Cleared(Part):
+    rows: int
+    bytes: int
+
+
+class UnitInfo(Part):
+    endpoint: Endpoint
+    capacity: int
+    high_water: int
+    row_limit: int | None
+    spills: bool
+
+
+class Member(Part):
+    """A unit as clients see it. One that restarts gets a new serial."""
+
+    serial: int
+    endpoint: Endpoint
+    alive: bool
+    draining: bool
+
+
+# From a client to the controller
+
+
+class Put(Part):
+    """Fields and tags for the selected rows, or for `count` new ones if the selection names none."""
+
+    rows: Selection
+    count: Annotated[int, Meta(ge=0, le=MAX_RESERVED_ROWS)]
+    columns: Annotated[dict[Name, Cells], Meta(max_length=MAX_FIELDS)] = {}
+    tags: list[Tag] | None = None
+
+
+class Commit(Message):
+    """Makes written extents visible. Addresses count from the first of `extents`."""
+
+    puts: list[Put]
+    extents: list[Stored | None] = []  # None leaves an id unused
+    epoch: int | None = None
+    wait: bool = True
+
+
+class Abandon(Message):
+    keys: list[Count]
+
+
+class AwaitSpace(Message):
+    """Waits until `size` bytes fit. Replies True if the rows hold fields already, and so may use the reserve."""
+
+    rows: list[Selection]
+    size: Count
+    held: Count = 0  # bytes that the same put has written and keeps
+
+
+class Locate(Message):
+    rows: list[Selection]
+    fields: list[Name] | None = None
+    epoch: int | None = None
+    with_extents: bool = True
+    with_labels: bool = False  # keys and tags
+    limit: Count | None = None
+
+
+class Take(Message):
+    partition: Name
+    task: Name
+    fields: list[Name]
+    count: Positive
+    config: Tag = {}
+    where: Tag | None = None
+    lease: bool = False
+    max_attempts: Positive = 3
+    wait: bool = False  # even in polling mode
+    until_consumed: bool = False
+
+
+class Settle(Message):
+    """Ends a lease: the rows are consumed, have failed an attempt, or go back untried."""
+
+    lease: int
+    verdict: Literal["done", "failed", "untried"]
+
+
+class Sharding(Part):
+    """How the ranks of one task share several partitions."""
+
+    task: Name
+    sources: list[Name]
+    fields: list[Name]
+    count: Positive
+    world: Positive
+    weights: list[Annotated[float, Meta(gt=0)]] | None
+    pad: bool
+
+
+class OpenShards(Message):
+    """Replies with the first step that is not done, and the steps in a pass if the sources are sealed."""
+
+    sharding: Sharding
+
+
+class TakeShard(Message):
+    sharding: Sharding
+    rank: Count
+    step: Count
+    cycle: bool
+
+
+class AwaitRows(Message):
+    partition: Name
+    keys: list[Name]
+    fields: list[Name]
+    where: Tag | None
+
+
+class AwaitChange(Message):
+    partition: Name
+
+
+class ListKeys(Message):
+    partition: Name | None
+    where: Tag | None = None
+    prefix: str | None = None
+    limit: Count | None = None
+
+
+class ListPartitions(Message):
+    pass
+
+
+class KeysOf(Message):
+    rows: Selection
+
+
+class Progress(Message):
+    """Replies with the row ids and a matrix of flags: a field's presence, or the task's consumption."""
+
+    partition: Name
+    fields: list[Name] = []
+    task: Name | None = None
+    summary: bool = False  # only whether all are set
+
+
+class Clear(Message):
+    rows: list[Selection]
+    where: Tag | None = None
+    epoch: int | None = None
+    dry_run: bool = False
+
+
+class ClearPartition(Message):
+    partition: Name
+
+
+class Reset(Message):
+    partition: Name
+    task: Name | None
+
+
+class Seal(Message):
+    partition: Name
+
+
+class Configure(Message):
+    partition: Name
+    ttl: Annotated[float, Meta(gt=0)] | None = None
+    max_bytes: Count | None = None
+    clear_when_consumed_by: list[Name] = []
+
+
+class Freeze(Message):
+    """Replies with an image of the store, whose extents are kept until `Thaw`."""
+
+
+class Frozen(Part):
+    image: bytes
+    extents: dict[int, Stored]
+    hold: int
+
+
+class Thaw(Message):
+    hold: int
+
+
+class Restore(Message):
+    image: bytes
+    extents: list[Stored]
+
+
+class NextMove(Message):
+    pass
+
+
+class Move(Part):
+    """Cells to copy, end to end, into new extents. They belong to rows with ids in `span`."""
+
+    addresses: bytes
+    sizes: bytes
+    span: tuple[int, int]
+    extents: dict[int, Stored] = {}
+
+
+class Moved(Message):
+    move: Move
+    extents: list[Stored]
+
+
+class AwaitUnits(Message):
+    """Waits until these units serve, and replies with the roster."""
+
+    names: list[Name]
+
+
+class Drain(Message):
+    """Waits until the unit is empty, then removes it."""
+
+    unit: Name
+
+
+class Inspect(Message):
+    """Replies with one of the structs of `wire.reports`."""
+
+    what: Literal["status", "partitions", "partition", "sample", "why", "config", "log"]
+    partition: Name = ""
+    key: Name = ""
+    row: Count | None = None
+
+
+class Shutdown(Message):
+    """Tells every client that the deployment is ending."""
+
+
+class Ping(Message):
+    pass
+
+
+Request = (
+    Commit | Abandon | AwaitSpace | Locate | Take | Settle | OpenShards | TakeShard | AwaitRows | AwaitChange | ListKeys
+    | ListPartitions | KeysOf | Progress | Clear | ClearPartition | Reset | Seal | Configure | Freeze | Thaw | Restore
+    | NextMove | Moved | AwaitUnits | Drain | Inspect | Shutdown | Ping
+)  # fmt: skip
+
+
+class Call(Message):
+    """A request. Sent again with the same `seq`, it takes effect once."""
+
+    client: int
+    link: int  # which lifeline of this client: calls from an older one are refused
+    seq: int
+    request: Request
+    timeout: float
+    received: list[int] = []  # calls whose replies can be forgotten
+    aborted: list[int] = []  # calls that the client gave up: takes among them are undone
+    timings: list[tuple[Literal["put", "get"], float]] = []
+
+
+# On a lifeline: the stream whose end tells the controller that a process has gone
+
+
+class Hello(Message):
+    name: Name
+    host: Name
+    pid: int
+    client: int | None = None  # to resume
+    next_serial: Count = 0
+
+
+class Roster(Message):
+    units: list[Member]
+
+
+class Welcome(Message):
+    client: int
+    link: int
+    remembered: bool
+    settings: dict[str, Any]
+    roster: Roster
+
+
+class Goodbye(Message):
+    pass
+
+
+class Report(Message):
+    """A unit's heartbeat, which also confirms the last `Orders`."""
+
+    info: UnitInfo
+    used: int = 0
+    resident: int = 0
+    spilled: int = 0
+    refused: int = 0
+    unconfirmed: list[Count] = []  # extents that may never have been committed
+
+
+class Orders(Message):
+    free: list[int] = []
+    confirmed: list[int] = []
+    start_over: bool = False  # the unit was given up for lost: it must drop everything and join again
+
+
+# From a client to a unit
+
+
+class Write(Message):
+    """The extent's bytes follow as frames. Replies False if the unit is full."""
+
+    key: Count
+    size: ExtentSize
+    reserve: bool
+
+
+class Read(Message):
+    """Replies False if an extent is gone; else the ranges follow, end to end, as frames."""
+
+    keys: list[Count]
+    extents: bytes  # for each range, an index into `keys`
+    offsets: bytes
+    sizes: bytes
+
+
+class Allocate(Message):
+    """Same host. Replies with the extent's place in the arena, pinned until `Release`, or None if full."""
+
+    key: Count
+    size: ExtentSize
+    reserve: bool
+
+
+class Pin(Message):
+    """Same host. Replies with the extents' places, pinned until `Release`, or None if any is not in memory."""
+
+    keys: list[Count]
+
+
+class Release(Message):
+    """Has no reply."""
+
+
+class Map(Message):
+    """Same host. Replies with the arena's descriptor."""
+
+
+class Join(Message):
+    controller: Endpoint
+
+
+class ReadLog(Message):
+    pass

@@ -1,0 +1,276 @@
+"""The loop that the controller and the units run: one thread, a ZMQ ROUTER, and plain streams."""
+
+import contextlib
+import logging
+import selectors
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import zmq
+
+from transfer_queue.wire.info import join_address
+from transfer_queue.wire.stream import HEADER, MAX_GREETING, framed, objection, tune_tcp
+
+GREETING_SECONDS = 10.0
+BACKLOG = 4096
+_HANDSHAKE_FAILURES = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+_EVENTS, _POLLIN, _RCVMORE, SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE), int(zmq.SNDMORE)
+
+
+class Malformed(Exception):
+    """A message that no client of ours would send."""
+
+
+class Peer:
+    """The serving end of a stream."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.incoming = bytearray()
+        self.outgoing = bytearray()
+        self.admitted = False
+        self.closed = False
+
+
+def listen_tcp(host: str, port: int = 0) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG)
+
+
+class Server(ABC):
+    def __init__(
+        self, host: str, port: int, token: str, listener: socket.socket | None, max_message: int, log: logging.Logger
+    ) -> None:
+        self.token, self.log, self.refused = token, log, 0
+        self._max_message = max_message
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.linger = 0
+        # The handler must exist first: without one, ZMQ admits everyone.
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")
+        self.router = self._context.socket(zmq.ROUTER)
+        self.router.plain_server = True
+        self.router.zap_domain = b"transfer_queue"
+        self.router.maxmsgsize = max_message
+        self.router.handshake_ivl = int(GREETING_SECONDS * 1000)
+        self.router.backlog = BACKLOG
+        self.router.tcp_keepalive = 1
+        self.router.ipv6 = ":" in host
+        self._monitor = self.router.get_monitor_socket(_HANDSHAKE_FAILURES)
+        self.router.bind(f"tcp://{join_address(host, port)}")
+        self.port = int(self.router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+        self._selector = selectors.DefaultSelector()
+        self._listener = listener
+        self._strangers: dict[Peer, float] = {}
+        self._stopping = False
+        self._bell, self._ringer = socket.socketpair()
+        self._watch(self._bell, lambda: None)
+        self._watch(self.router.getsockopt(zmq.FD), lambda: None)
+        self._watch(self._zap.getsockopt(zmq.FD), self._check_tokens)
+        self._watch(self._monitor.getsockopt(zmq.FD), self._count_failed_handshakes)
+        if listener:
+            listener.setblocking(False)
+            self._watch(listener, lambda: self._accept(listener))
+        self._thread: threading.Thread | None = None
+
+    @abstractmethod
+    def on_request(self, route: bytes, header: bytes) -> None:
+        """A ZMQ request. Its further frames wait in `router`."""
+
+    @abstractmethod
+    def on_message(self, peer: Peer, payload: bytes) -> None: ...
+
+    @abstractmethod
+    def on_close(self, peer: Peer) -> None: ...
+
+    @abstractmethod
+    def on_tick(self) -> float:
+        """Runs before each wait, and says how long that may be."""
+
+    def start(self, on_crash: Callable[[], None] = lambda: None) -> None:
+        def run() -> None:
+            try:
+                self._serve()
+            except BaseException:
+                self.log.exception("the server failed")
+                on_crash()
+                raise
+
+        self._thread = threading.Thread(target=run, name="tq-server", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._ringer.send(b"!")
+        if self._thread:
+            self._thread.join()
+        for key in list(self._selector.get_map().values()):
+            if isinstance(key.fileobj, socket.socket):
+                key.fileobj.close()
+        self._ringer.close()
+        self._selector.close()
+        self._context.destroy()
+
+    def has_more(self) -> bool:
+        return bool(self.router.get(_RCVMORE))
+
+    def skip_frames(self) -> None:
+        while self.has_more():
+            self.router.recv(copy=False)
+
+    def reply(self, route: bytes, payload: bytes, more: bool = False) -> None:
+        self.router.send(route, SNDMORE)
+        self.router.send(payload, SNDMORE if more else 0, copy=len(payload) < 1 << 20)
+
+    def send(self, peer: Peer, payload: bytes) -> None:
+        if not peer.closed:
+            waiting = bool(peer.outgoing)
+            peer.outgoing += framed(payload)
+            if not waiting:
+                self._flush(peer)
+                if peer.outgoing:
+                    self._selector.modify(peer.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, peer)
+
+    def drop(self, peer: Peer) -> None:
+        if not peer.closed:
+            peer.closed = True
+            self._strangers.pop(peer, None)
+            self._selector.unregister(peer.socket)
+            peer.socket.close()
+            if peer.admitted:
+                self.on_close(peer)
+
+    def count_refusal(self, reason: object) -> None:
+        self.refused += 1
+        if self.refused & (self.refused - 1) == 0:  # a flood must not fill the log
+            self.log.warning("refused %d so far; the last: %.200r", self.refused, str(reason))
+
+    def _watch(self, source: socket.socket | int | bytes, action: Callable[[], None]) -> None:
+        assert not isinstance(source, bytes)
+        self._selector.register(source, selectors.EVENT_READ, action)
+
+    def _serve(self) -> None:
+        # ZMQ's descriptors signal edges, so each socket is emptied before a wait.
+        self._check_tokens()
+        self._count_failed_handshakes()
+        while not self._stopping:
+            emptied = self._serve_requests()
+            patience = self.on_tick()
+            self._expire_strangers()
+            for key, events in self._selector.select(max(0.0, min(patience, 1.0)) if emptied else 0):
+                if not isinstance(key.data, Peer):
+                    key.data()
+                elif not key.data.closed:
+                    self._serve_peer(key.data, events)
+
+    def _serve_requests(self) -> bool:
+        for _ in range(64):  # then the streams get a turn
+            if not _readable(self.router):
+                return True
+            route, header = self.router.recv(), self.router.recv()
+            try:
+                self.on_request(route, header)
+            except Malformed as error:
+                self.count_refusal(error)
+            self.skip_frames()
+        return False
+
+    def _check_tokens(self) -> None:
+        while _readable(self._zap):
+            version, request, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
+            admitted = mechanism == b"PLAIN" and objection(credentials[0], credentials[1], self.token) is None
+            self._zap.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+
+    def _count_failed_handshakes(self) -> None:
+        while _readable(self._monitor):
+            self._monitor.recv_multipart()
+            self.count_refusal("a ZMQ handshake failed")
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            connection, _ = listener.accept()
+        except OSError as error:  # the caller has gone, or descriptors have run out
+            self.count_refusal(error)
+            return
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            with contextlib.suppress(OSError):  # a reset shows at the first read
+                tune_tcp(connection)
+        peer = Peer(connection)
+        self._selector.register(connection, selectors.EVENT_READ, peer)
+        self._strangers[peer] = time.monotonic() + GREETING_SECONDS
+
+    def _expire_strangers(self) -> None:
+        while self._strangers:
+            peer, deadline = next(iter(self._strangers.items()))
+            if deadline > time.monotonic() and len(self._strangers) <= BACKLOG:
+                return
+            self._serve_peer(peer, selectors.EVENT_READ)  # it may be we who were slow
+            if peer in self._strangers:
+                self.count_refusal("no greeting came")
+                self.drop(peer)
+
+    def _serve_peer(self, peer: Peer, events: int) -> None:
+        if events & selectors.EVENT_WRITE:
+            self._flush(peer)
+            if not peer.outgoing:
+                self._selector.modify(peer.socket, selectors.EVENT_READ, peer)
+        if not events & selectors.EVENT_READ:
+            return
+        try:
+            data = peer.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        try:
+            if data:
+                peer.incoming += data
+                self._deliver(peer)
+                return
+            if peer.incoming or not peer.admitted:
+                raise Malformed("a stream ended part-way")
+        except Malformed as error:
+            self.count_refusal(error)
+        self.drop(peer)
+
+    def _deliver(self, peer: Peer) -> None:
+        buffer = peer.incoming
+        while len(buffer) >= HEADER.size and not peer.closed:
+            (size,) = HEADER.unpack_from(buffer)
+            if size > (self._max_message if peer.admitted else MAX_GREETING):
+                raise Malformed(f"a message of {size:,} bytes is too large")
+            if len(buffer) < HEADER.size + size:
+                return
+            payload = bytes(buffer[HEADER.size : HEADER.size + size])
+            del buffer[: HEADER.size + size]
+            if peer.admitted:
+                self.on_message(peer, payload)
+            else:
+                self._admit(peer, payload)
+
+    def _admit(self, peer: Peer, greeting: bytes) -> None:
+        protocol, _, token = greeting.partition(b" ")
+        reason = objection(protocol, token, self.token)
+        self.send(peer, (reason or "").encode())
+        if reason:
+            raise Malformed(reason)
+        peer.admitted = True
+        del self._strangers[peer]
+
+    def _flush(self, peer: Peer) -> None:
+        try:
+            del peer.outgoing[: peer.socket.send(peer.outgoing)]
+        except BlockingIOError:
+            pass
+        except OSError:  # the next read sees the end
+            peer.outgoing.clear()
+
+
+def _readable(source: "zmq.Socket[bytes]") -> bool:
+    return bool(source.get(_EVENTS) & _POLLIN)  # type: ignore[operator]

@@ -1,0 +1,1 @@
+"""A storage unit: extents in an arena, served as opaque bytes."""

@@ -8,11 +8,15 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import TypeVar
 
+import msgspec
 import zmq
 
 from transfer_queue.wire.info import join_address
 from transfer_queue.wire.stream import HEADER, MAX_GREETING, framed, objection, tune_tcp
+
+T = TypeVar("T")
 
 GREETING_SECONDS = 10.0
 BACKLOG = 4096
@@ -24,6 +28,13 @@ _EVENTS, _POLLIN, _RCVMORE, SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.
 
 class Malformed(Exception):
     """A message that no client of ours would send."""
+
+
+def decode(decoder: "msgspec.msgpack.Decoder[T]", payload: bytes) -> T:
+    try:
+        return decoder.decode(payload)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError, OverflowError) as error:
+        raise Malformed(str(error)) from error
 
 
 class Peer:

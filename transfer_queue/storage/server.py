@@ -1,0 +1,256 @@
+"""A unit's server: ZMQ for other hosts, a unix socket for its own, and a lifeline to the controller."""
+
+import itertools
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+import zmq
+
+from transfer_queue.errors import InvalidRequest, Refused
+from transfer_queue.storage.shelf import Shelf, Slot, UnitSettings
+from transfer_queue.wire import cells as c
+from transfer_queue.wire import messages as m
+from transfer_queue.wire.buffers import LARGE, allocate, copy_ranges
+from transfer_queue.wire.home import Home
+from transfer_queue.wire.info import Endpoint
+from transfer_queue.wire.limits import EXTENT_BYTES, MAX_UNIT_MESSAGE
+from transfer_queue.wire.server import BACKLOG, SNDMORE, Malformed, Peer, Server, decode
+from transfer_queue.wire.stream import Stream, framed
+from transfer_queue.wire.values import encode
+
+FRAME_BYTES = 1 << 20
+_TRIM_SECONDS = 2.0
+_CONTROLLER_SECONDS = 30.0
+_MOST_UNCONFIRMED = 100_000
+
+_remote_requests = msgspec.msgpack.Decoder(m.Write | m.Read | m.Join | m.ReadLog | m.Ping)
+_local_requests = msgspec.msgpack.Decoder(m.Allocate | m.Pin | m.Release | m.Map)
+_decode_orders = msgspec.msgpack.Decoder(m.Orders).decode
+
+
+def _answer(body: object) -> bytes:
+    return encode(m.Answer(body=msgspec.Raw(encode(body))))
+
+
+class UnitServer(Server):
+    def __init__(self, host: str, settings: UnitSettings, home: Home, on_orphaned: Callable[[], None] | None = None):
+        """`on_orphaned` is called each time that the controller can't be reached."""
+        self._home, self._on_orphaned = home, on_orphaned
+        self._shelf = shelf = Shelf(settings)
+        self._lock = threading.Lock()  # the lifeline's thread frees extents
+        self._pins: defaultdict[Peer, list[Slot]] = defaultdict(list)
+        self._sending: list[tuple[zmq.MessageTracker, list[Slot]]] = []
+        self._next_trim = 0.0
+        self._controller: Endpoint | None = None
+        self._stopped = threading.Event()
+
+        stream, listener = f"transfer-queue-{secrets.token_hex(16)}", None
+        if sys.platform == "linux":
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind("\0" + stream)
+            listener.listen(BACKLOG)
+        # A new token for each start, so that nothing meant for an earlier one is accepted.
+        super().__init__(host, 0, secrets.token_hex(32), listener, MAX_UNIT_MESSAGE, home.log)
+        self.endpoint = Endpoint(settings.name, host, self.port, stream, self.token, os.getpid())
+        self._info = m.UnitInfo(self.endpoint, settings.capacity, shelf.high_water, settings.row_limit, bool(shelf.disk))
+        self.log.info("%r started with %d MiB, pid %d", self.endpoint, settings.capacity >> 20, os.getpid())
+        if controller := home.load("controller", Endpoint):
+            self.join(controller)
+
+    def join(self, controller: Endpoint) -> None:
+        with self._lock:
+            if self._controller is None:
+                self._controller = controller
+                self._home.save("controller", controller)
+                threading.Thread(target=self._stay_joined, args=(controller,), name="tq-lifeline", daemon=True).start()
+            elif self._controller.token != controller.token:
+                raise InvalidRequest(f"{self.endpoint!r} already serves another controller, {self._controller!r}")
+
+    def stop(self) -> None:
+        self._stopped.set()
+        super().stop()
+        with self._lock:
+            self._shelf.close()
+
+    # Other hosts
+
+    def on_request(self, route: bytes, header: bytes) -> None:
+        request = decode(_remote_requests, header)
+        try:
+            match request:
+                case m.Read():
+                    return self._read(route, request)
+                case m.Write():
+                    answer = _answer(self._write(request))
+                case m.Join():
+                    self.join(request.controller)
+                    answer = _answer(None)
+                case _:
+                    answer = _answer(self._home.read_log() if isinstance(request, m.ReadLog) else None)
+        except InvalidRequest as error:
+            answer = encode(m.Answer(failure=m.Failure.of(error)))
+        self.reply(route, answer)
+
+    def _write(self, request: m.Write) -> bool:
+        with self._lock:
+            self._release_sent()
+            slot = self._shelf.allocate(request.key, request.size, request.reserve)
+        if slot is None:
+            return False
+        at, end = slot.start, slot.start + slot.size
+        while at < end and self.has_more():
+            at += self.router.recv_into(self._shelf.memory[at:end])  # the frame's size, even if it didn't fit
+        with self._lock:
+            self._shelf.release([slot])
+            if at != end or self.has_more():
+                self._shelf.free([request.key])
+                raise Malformed("an extent's frames don't add up to its size")
+        return True
+
+    def _read(self, route: bytes, request: m.Read) -> None:
+        with self._lock:
+            slots = self._shelf.pin(request.keys)
+        if slots is None:
+            return self.reply(route, _answer(False))
+        sent = None
+        try:
+            data, in_arena = self._gather(slots, request)
+            self.reply(route, _answer(True), more=True)
+            if len(data) < LARGE:
+                self.router.send(data)
+            else:
+                frames = [zmq.Frame(data[at : at + FRAME_BYTES], track=in_arena) for at in range(0, len(data), FRAME_BYTES)]
+                sent = zmq.MessageTracker(*frames) if in_arena else None
+                for frame in frames:
+                    self.router.send(frame, 0 if frame is frames[-1] else SNDMORE, copy=False)
+        finally:
+            with self._lock:
+                if sent is None:
+                    self._shelf.release(slots)
+                else:  # ZMQ reads the arena after `send` returns
+                    self._sending.append((sent, slots))
+
+    def _gather(self, slots: list[Slot], request: m.Read) -> tuple[memoryview, bool]:
+        """The ranges end to end, and whether that is a view of the arena."""
+        which, offsets, sizes = _checked_ranges(slots, request)
+        memory = self._shelf.memory
+        if len(sizes) == 1 and not (slot := slots[which[0]]).spilled:
+            start = slot.start + int(offsets[0])
+            return memory[start : start + int(sizes[0])], True
+        data, to = allocate(int(sizes.sum())), c.starts(sizes)
+        in_memory = np.ones(len(sizes), bool)
+        for index, slot in enumerate(slots):
+            if slot.spilled and (its := which == index).any():
+                first, last = int(offsets[its].min()), int((offsets + sizes)[its].max())
+                copy_ranges(data, to[its], self._shelf.read_spilled(slot, first, last), offsets[its] - first, sizes[its])
+                in_memory &= ~its
+        starts = np.array([slot.start for slot in slots])[which] + offsets
+        copy_ranges(data, to[in_memory], memory, starts[in_memory], sizes[in_memory])
+        return data, False
+
+    def _release_sent(self) -> None:
+        sending, self._sending = self._sending, []
+        for tracker, slots in sending:
+            if tracker.done:
+                self._shelf.release(slots)
+            else:
+                self._sending.append((tracker, slots))
+
+    # This host
+
+    def on_message(self, peer: Peer, payload: bytes) -> None:
+        request = decode(_local_requests, payload)
+        with self._lock:
+            match request:
+                case m.Release():
+                    return self._shelf.release(self._pins.pop(peer, ()))
+                case m.Map():
+                    return self._send_arena(peer)
+                case m.Allocate():
+                    self._release_sent()
+                    slot = self._shelf.allocate(request.key, request.size, request.reserve)
+                    slots = None if slot is None else [slot]
+                case m.Pin():
+                    slots = self._shelf.pin(request.keys)
+            self._pins[peer] += slots or ()
+        usable = slots is not None and not any(slot.spilled for slot in slots)
+        self.send(peer, encode([slot.start for slot in slots or ()] if usable else None))
+
+    def _send_arena(self, peer: Peer) -> None:
+        try:
+            socket.send_fds(peer.socket, [framed(b"")], [self._shelf.arena.descriptor])
+        except OSError as error:
+            raise Malformed(f"the arena could not be handed over: {error}") from error
+
+    def on_close(self, peer: Peer) -> None:
+        with self._lock:
+            self._shelf.release(self._pins.pop(peer, ()))
+
+    def on_tick(self) -> float:
+        if self._sending:
+            with self._lock:
+                self._release_sent()
+        if time.monotonic() > self._next_trim:
+            self._next_trim = time.monotonic() + _TRIM_SECONDS
+            self._home.touch()
+            with self._lock:
+                self._shelf.trim()
+        return 0.05 if self._sending else _TRIM_SECONDS
+
+    # The controller
+
+    def _stay_joined(self, controller: Endpoint) -> None:
+        while not self._stopped.is_set():
+            try:
+                stream = Stream((controller.host, int(controller.stream)), timeout=2.0)
+                try:
+                    stream.socket.settimeout(_CONTROLLER_SECONDS)
+                    stream.greet(controller.token)
+                    stream.expect_admission(stream.receive(), controller)
+                    self.log.info("joined %r", controller)
+                    self._follow_orders(stream)
+                finally:
+                    stream.close()
+            except (OSError, Refused):
+                if self._on_orphaned and not self._stopped.is_set():
+                    self._on_orphaned()
+                self._stopped.wait(0.1)
+
+    def _follow_orders(self, stream: Stream) -> None:
+        shelf, next_question = self._shelf, 0.0
+        while not self._stopped.is_set():
+            with self._lock:
+                spilled = shelf.disk.used if shelf.disk else 0
+                report = m.Report(self._info, shelf.arena.used, shelf.arena.resident, spilled, self.refused)
+                if time.monotonic() > next_question:
+                    next_question = time.monotonic() + 0.5
+                    report.unconfirmed = list(itertools.islice(shelf.unconfirmed, _MOST_UNCONFIRMED))
+            stream.send(encode(report))
+            orders = _decode_orders(stream.receive())
+            with self._lock:
+                shelf.free(orders.free)
+                shelf.unconfirmed.difference_update(orders.confirmed)
+                if orders.start_over:
+                    self.log.warning("the controller had given this unit up; it starts again empty")
+                    shelf.free_all()
+
+
+def _checked_ranges(slots: list[Slot], request: m.Read) -> tuple[c.Ints, c.Ints, c.Ints]:
+    if not len(request.extents) == len(request.offsets) == len(request.sizes) > 0 or len(request.sizes) % 8:
+        raise Malformed("a read's lists don't match")
+    which, offsets, sizes = c.ints(request.extents), c.ints(request.offsets), c.ints(request.sizes)
+    try:
+        limits = np.array([slot.size for slot in slots], np.int64)[which]
+    except IndexError as error:
+        raise Malformed("a read names no extent") from error
+    if ((offsets < 0) | (sizes <= 0) | (sizes > limits - offsets)).any() or sizes.sum() > 2 * EXTENT_BYTES:
+        raise Malformed("a read's ranges are out of bounds")
+    return which, offsets, sizes

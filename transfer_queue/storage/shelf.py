@@ -1,0 +1,158 @@
+"""The extents of one unit, in its arena or spilled to disk."""
+
+import fcntl
+import mmap
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from transfer_queue.errors import ConfigError
+from transfer_queue.storage.space import Space
+from transfer_queue.wire.buffers import allocate
+
+_MAX_SPILL = 1 << 42
+
+
+class UnitSettings(Struct):
+    name: str
+    capacity: int
+    high_water: float = 0.75
+    keep_warm: float = 600.0
+    row_limit: int | None = None
+    spill_path: str | None = None
+    spill_threshold: int = 0
+
+
+class Slot(Struct, gc=False):
+    start: int
+    size: int
+    spilled: bool = False
+    pins: int = 0
+    freed: bool = False
+
+
+class Shelf:
+    """Not thread-safe. A slot's memory is neither reused nor spilled while it is pinned."""
+
+    def __init__(self, settings: UnitSettings) -> None:
+        self.settings = settings
+        self.high_water = int(settings.capacity * settings.high_water)
+        self.arena = Space(_memory_file(), settings.capacity)
+        if sys.platform == "linux":
+            fcntl.fcntl(self.arena.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.memory = memoryview(mmap.mmap(self.arena.descriptor, self.arena.size))
+        self.disk = _spill_space(settings.spill_path) if settings.spill_path else None
+        self.unconfirmed: set[int] = set()
+        self._slots: dict[int, Slot] = {}
+        # What to spill, oldest first: extents at or over the threshold, then the others.
+        self._in_memory: tuple[OrderedDict[int, Slot], ...] = (OrderedDict(), OrderedDict())
+
+    def allocate(self, key: int, size: int, reserve: bool) -> Slot | None:
+        """A pinned slot, or None if the unit is full."""
+        self.free([key])
+        limit = self.settings.capacity if reserve or self.disk else self.high_water
+        while (start := self.arena.allocate(size, limit)) is None:
+            if not self._spill_one():
+                return None
+        slot = self._slots[key] = Slot(start, size, pins=1)
+        self.unconfirmed.add(key)
+        if self.disk:
+            self._queue(slot)[key] = slot
+        return slot
+
+    def pin(self, keys: Iterable[int]) -> list[Slot] | None:
+        try:
+            slots = [self._slots[key] for key in keys]
+        except KeyError:
+            return None
+        for slot in slots:
+            slot.pins += 1
+        return slots
+
+    def release(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            slot.pins -= 1
+            self._reclaim(slot)
+
+    def free(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            if (slot := self._slots.pop(key, None)) is not None:
+                self.unconfirmed.discard(key)
+                self._queue(slot).pop(key, None)
+                slot.freed = True
+                self._reclaim(slot)
+
+    def free_all(self) -> None:
+        self.free(list(self._slots))
+
+    def read_spilled(self, slot: Slot, first: int, last: int) -> memoryview:
+        assert self.disk
+        data = allocate(last - first)
+        if os.preadv(self.disk.descriptor, [data], slot.start + first) != len(data):
+            raise OSError("the spill file was cut short")
+        return data
+
+    def trim(self) -> None:
+        self.arena.trim(time.monotonic() - self.settings.keep_warm)
+        if self.disk:
+            self.disk.trim(time.monotonic())
+
+    def close(self) -> None:
+        os.close(self.arena.descriptor)
+        if self.disk:
+            os.close(self.disk.descriptor)
+
+    def _queue(self, slot: Slot) -> "OrderedDict[int, Slot]":
+        return self._in_memory[slot.size < self.settings.spill_threshold]
+
+    def _reclaim(self, slot: Slot) -> None:
+        if slot.freed and not slot.pins:
+            space = self.disk if slot.spilled and self.disk else self.arena
+            space.free(slot.start, slot.size, time.monotonic())
+
+    def _spill_one(self) -> bool:
+        victims = ((key, slot) for queue in self._in_memory for key, slot in queue.items() if not slot.pins)
+        if self.disk is None or (victim := next(victims, None)) is None:
+            return False
+        key, slot = victim
+        if (start := self.disk.allocate(slot.size, self.disk.capacity)) is None:
+            return False
+        try:
+            whole = os.pwrite(self.disk.descriptor, self.memory[slot.start : slot.start + slot.size], start) == slot.size
+        except OSError:
+            whole = False
+        if whole:
+            self.arena.free(slot.start, slot.size, time.monotonic())
+            slot.start, slot.spilled = start, True
+            del self._queue(slot)[key]
+        else:  # the disk is full, and so the unit is
+            self.disk.free(start, slot.size, 0)
+        return whole
+
+
+def _memory_file() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("transfer-queue-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    return _nameless_file(None)
+
+
+def _nameless_file(folder: str | None) -> int:
+    """The kernel removes it when the unit ends, however that happens."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.dup(file.fileno())
+
+
+def _spill_space(path: str) -> Space:
+    folder = Path(path).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return Space(_nameless_file(str(folder)), min(shutil.disk_usage(folder).total, _MAX_SPILL))
+    except OSError as error:
+        raise ConfigError(f"ssd_offload.path {path!r} can't be used: {error}") from error

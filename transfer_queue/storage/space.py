@@ -1,0 +1,123 @@
+"""A sparse file divided into allocations, with exact accounts of its pages."""
+
+import bisect
+import ctypes
+import os
+import sys
+from array import array
+
+import numpy as np
+
+PAGE = 4096
+_ALIGNMENT = 64
+_PUNCH_HOLE_KEEP_SIZE = 3
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+class FreeList:
+    """Hands out the lowest free address: those pages are the likeliest to be warm, in every process."""
+
+    def __init__(self, size: int) -> None:
+        self._starts, self._sizes = array("q", [0]), array("q", [size])
+
+    def take(self, size: int) -> int | None:
+        if not self._sizes:
+            return None
+        hole = 0 if self._sizes[0] >= size else int((np.frombuffer(self._sizes, np.int64) >= size).argmax())
+        start, left = self._starts[hole], self._sizes[hole] - size
+        if left < 0:
+            return None
+        if left:
+            self._starts[hole], self._sizes[hole] = start + size, left
+        else:
+            del self._starts[hole], self._sizes[hole]
+        return start
+
+    def give(self, start: int, size: int) -> None:
+        at = bisect.bisect(self._starts, start)
+        if at < len(self._starts) and self._starts[at] == start + size:
+            size += self._sizes[at]
+            del self._starts[at], self._sizes[at]
+        if at and self._starts[at - 1] + self._sizes[at - 1] == start:
+            self._sizes[at - 1] += size
+        else:
+            self._starts.insert(at, start)
+            self._sizes.insert(at, size)
+
+
+class Space:
+    """Keeps at most `capacity` bytes of the file's pages. Freed pages stay warm until `trim`."""
+
+    def __init__(self, descriptor: int, capacity: int) -> None:
+        self.descriptor, self.capacity = descriptor, capacity
+        # Addresses are free, so there are spare ones: holes between extents must not make the space look full.
+        self.size = (2 * capacity // PAGE + 1) * PAGE
+        os.ftruncate(descriptor, self.size)
+        self.used = self.resident = 0
+        self._free = FreeList(self.size)
+        self._users = np.zeros(self.size // PAGE, np.uint8)
+        self._is_resident = np.zeros(self.size // PAGE, bool)
+        self._freed_at = np.zeros(self.size // PAGE, np.uint32)
+        self._top = 0
+
+    def allocate(self, size: int, limit: int) -> int | None:
+        """None if `used` would pass the limit, or the machine has no room."""
+        start = self._free.take(_aligned(size)) if self.used + size <= limit else None
+        if start is None:
+            return None
+        pages = _pages(start, size)
+        users, is_resident = self._users[pages], self._is_resident[pages]
+        self.used += (len(users) - int(np.count_nonzero(users))) * PAGE
+        users += 1
+        self._top = max(self._top, pages.stop)
+        if cold := (len(users) - int(np.count_nonzero(is_resident))) * PAGE:
+            if self.resident + cold > self.capacity:
+                self.trim(freed_before=1 << 31)
+            try:
+                # Touching a page that the kernel can't supply would be a SIGBUS in the client.
+                _reserve(self.descriptor, pages)
+            except OSError:
+                self.free(start, size, 0)
+                return None
+            is_resident[:] = True
+            self.resident += cold
+        return start
+
+    def free(self, start: int, size: int, now: float) -> None:
+        pages = _pages(start, size)
+        users = self._users[pages]
+        users -= 1
+        self.used -= (len(users) - int(np.count_nonzero(users))) * PAGE
+        self._freed_at[pages] = int(now)
+        self._free.give(start, _aligned(size))
+
+    def trim(self, freed_before: float) -> None:
+        if self.resident == self.used:
+            return
+        top = self._top
+        idle = self._is_resident[:top] & (self._users[:top] == 0) & (self._freed_at[:top] <= freed_before)
+        edges = np.flatnonzero(np.diff(idle, prepend=False, append=False)).tolist()
+        for first, last in zip(edges[::2], edges[1::2]):
+            _punch(self.descriptor, slice(first, last))
+            self._is_resident[first:last] = False
+            self.resident -= (last - first) * PAGE
+
+
+def _pages(start: int, size: int) -> slice:
+    return slice(start // PAGE, (start + size - 1) // PAGE + 1)
+
+
+def _reserve(descriptor: int, pages: slice) -> None:
+    if sys.platform == "linux":
+        os.posix_fallocate(descriptor, pages.start * PAGE, (pages.stop - pages.start) * PAGE)
+
+
+def _punch(descriptor: int, pages: slice) -> None:
+    """Where the file system can't, the pages are simply used again."""
+    if sys.platform == "linux":
+        start, size = ctypes.c_int64(pages.start * PAGE), ctypes.c_int64((pages.stop - pages.start) * PAGE)
+        _libc.fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, start, size)

@@ -1,0 +1,95 @@
+"""JSON Lines and JSON: an object per row."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqctl.files import text
+from tqctl.files.common import Chunk, FileError, Progress
+from tqctl.files.plain import json_fields
+from tqctl.files.spool import Spool
+
+MAX_DOCUMENT_BYTES = 1 << 30
+_CONTENT = re.compile(r"\S|\Z")
+_HINT = "Write a list of objects in a .json file, or one object a line in a .jsonl file."
+
+
+def read(path: Path, key_column: str | None, progress: Progress) -> Iterator[Chunk]:
+    if path.suffix.lower() != ".json":
+        return text.chunks(lambda report: _line_rows(path, report), progress)
+    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise FileError("a .json file is held in memory, and may have 1 GiB at most", "Save the rows as JSON Lines.")
+    document = _Document("".join(text.lines(path)))
+    return text.chunks(document.rows, progress)
+
+
+def _row(source: str, start: int, line: int) -> tuple[dict[str, Any], int]:
+    """The object that starts here, on this line of the file, and where it ends."""
+    try:
+        row, end = text.decoder.raw_decode(source, start)
+    except json.JSONDecodeError as error:
+        line += source.count("\n", start, error.pos)
+        raise FileError(f"invalid JSON: {error.msg}: column {error.colno}", _HINT, f"line {line}") from error
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"invalid JSON: {error}", "Correct that row.", f"line {line}") from error
+    if type(row) is not dict:
+        raise FileError(f"a row must be an object, not {source[start:end]:.40}", _HINT, f"line {line}")
+    return row, end
+
+
+def _line_rows(path: Path, progress: Progress) -> Iterator[text.Row]:
+    for number, line in enumerate(text.lines(path, progress), 1):
+        if line := line.lstrip("\ufeff").strip():  # files joined by `cat` keep their marks
+            row, end = _row(line, 0, number)
+            if end < len(line):
+                raise FileError(f"{line[end:]!r:.40} follows the row", _HINT, f"line {number}")
+            if row:
+                yield number, len(line), row
+
+
+class _Document:
+    """A list of objects, or objects one after the other, decoded one at a time so that each has a line."""
+
+    def __init__(self, source: str) -> None:
+        self.source, self.at, self.line = source, 0, 1
+
+    def rows(self, progress: Progress) -> Iterator[text.Row]:
+        self.at, self.line = 0, 1
+        listed, count = self._skip(0) == "[", 0
+        following = self._skip(self.at + listed)
+        while following != ("]" if listed else ""):
+            start, line = self.at, self.line
+            row, end = _row(self.source, start, line)
+            following, count = self._skip(end), count + 1
+            if listed and following not in (",", "]"):
+                raise FileError("invalid JSON: a row is followed by neither ',' nor ']'", _HINT, f"line {self.line}")
+            if listed and following == ",":
+                following = self._skip(self.at + 1)
+            if not listed and count == 1 and not following:
+                raise FileError("one object could be a row, columns, or hold the rows", _HINT, f"line {line}")
+            if count % 256 == 0:
+                progress(end / len(self.source))
+            if row:
+                yield line, end - start, row
+        if listed and self._skip(self.at + 1):
+            raise FileError("invalid JSON: there is more after the list", _HINT, f"line {self.line}")
+
+    def _skip(self, start: int) -> str:
+        """Moves to the first character from here that is not a space, and gives it."""
+        content = next(_CONTENT.finditer(self.source, start))
+        self.line += self.source.count("\n", self.at, content.start())
+        self.at = content.start()
+        return content[0]
+
+
+def write(spool: Spool, path: Path) -> None:
+    rows = (json.dumps(row, ensure_ascii=False) for batch in spool for row in json_fields(batch.columns, batch.size))
+    with path.open("w", encoding="utf-8") as file:
+        if path.suffix == ".json":
+            file.write("[")
+            file.writelines(f"{',' if number else ''}\n{row}" for number, row in enumerate(rows))
+            file.write("\n]\n")
+        else:
+            file.writelines(f"{row}\n" for row in rows)

@@ -217,13 +217,13 @@ def test_a_parquet_prompt_set_loads_without_pickles(save):
         "ids": pa.array([[1, 2], None], pa.list_(pa.int32(), 2)),
         "grid": [[[1, 2], [3, 4]], [[5], [6]]],
         "uneven": [[[1]], [[1], [2, 3]]],
-        "logprobs": [[0.5], [None, 0.5]],
+        "log.probs": [[0.5], [None, 0.5]],
     }
     path = save("a.PARQUET", pa.table(table))
     first, second = fields(path, "id")
     assert next(read([path], "id")).keys == ["007", "8"]
     assert first["info"] == {"day": "2024-01-02", "cost": "1.10"} and first["map"] == [{"key": "a", "value": 1}]
-    assert second == {name: table[name][1] for name in ("prompt", "grid", "uneven", "logprobs")} | {
+    assert second == {name: table[name][1] for name in ("prompt", "grid", "uneven", "log.probs")} | {
         "map": [],
         "kind": "a",
     }
@@ -299,6 +299,7 @@ def test_standard_input_is_json_lines(monkeypatch):
         ("a.csv", "id;text;score\n007;é;0,5\n8;b;2\n"),
         ("a.csv", "Scores of May\n\nid,text,score\n007,é,0.5\n8,b,2\n"),
         ("a.csv", "Scores, May;;\n;;\nid;text;score;\n007;é;0,5;\n8;b;2;\n"),
+        ("a.csv", 'id, text, score\n007, "é", 0.5\n8, b, 2\n'),
         ("a.csv", "id,text,score\r007,é,0.5\r8,b,2"),
         ("a.tsv", "id\ttext\tscore\n007\té\t0.5\n8\tb\t2\n".encode("utf-16")),
         ("a.json", '\ufeff[{"id": "007", "text": "é", "score": 0.5},\r\n {"id": 8, "text": "b", "score": 2}]'),
@@ -323,7 +324,11 @@ def test_files_as_people_save_them_load_like_clean_ones(save, name, content):
         ("a.csv", "id,a,a\n1,2,3\n", "line 1: two columns are named 'a'"),
         ("a.csv", "1,0.5\n2,0.5\n", "line 1: the header has the number"),
         ("a.csv", "id;a\n1;5\n2;1,234\n", "line 3: 1,234 in 'a' could be"),
-        ("a.csv", "id;a;b\n1;0,5;1.234\n", "line 2: 1.234 in 'b' could be"),
+        ("a.csv", 'id,a,b\n1,"1,2",1.234\n', "line 2: 1.234 in 'b' could be"),
+        ("a.csv", "id;a\n1;1.234\n", "line 2: 1.234 in 'a' could be"),
+        ("a.csv", "id,a\n1,2\n2,#DIV/0!\n", "line 3: 'a' holds the spreadsheet error"),
+        ("a.csv", "id,a\n1,2\nid,a\n2,3\n", "line 3: the header appears again"),
+        ("a.csv", "id\nHello, world\nBye, now\n", "line 2: the row has 2 cells"),
         ("a.csv", "id,a\n1,é\n".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.jsonl", '{"id": 1}\n\n{"id": 2\n', "line 3: invalid JSON"),
         ("a.jsonl", '{"id": 1}\n[1]\n', "line 2: a row must be an object"),
@@ -340,6 +345,22 @@ def test_broken_and_ambiguous_files_are_refused_with_the_line_and_cause(save, na
     with pytest.raises(FileError, match=message) as caught:
         fields(save(name, content), "id")
     assert name in str(caught.value) and caught.value.hint
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", 'a,b\n"1,500",−2.5\n', {"a": 1500, "b": -2.5}),
+        ("a.csv", "a;b;c\n1.500;1 234,5;1,500\n", {"a": 1500, "b": 1234.5, "c": 1.5}),
+        ("a.csv", 'a,b,c\n"1,2",007,123456789012345678901\n', {"a": "1,2", "b": "007", "c": "123456789012345678901"}),
+        ("a.tsv", "my a\tmy b\n[1, 2, 3, 4]\tTRUE\n[5, 6, 7, 8]\tfalse\n", {"my a": [1, 2, 3, 4], "my b": True}),
+        ("a.csv", "my a,my b\nw|x|y|z,1\nw|x|y|z,2\n", {"my a": "w|x|y|z", "my b": 1}),
+        ("a.csv", "my a;my b\n[1,2,3];x\n[4,5,6];y\n", {"my a": [1, 2, 3], "my b": "x"}),
+        ("a.csv", "a,b,c\nNA,NA,'=x\n1,b,\n", {"b": "NA", "c": "'=x"}),
+    ],
+)
+def test_delimited_cells_are_numbers_only_where_that_is_certain(save, name, content, expected):
+    assert fields(save(name, content))[0] == expected
 
 
 def test_keys_are_checked_across_files(save):

@@ -16,10 +16,12 @@ from tqctl.files.plain import json_fields
 from tqctl.files.spool import Spool
 
 _SAMPLE_LINES = 200
-_MISSING = {"", "na", "n/a", "#n/a", "null", "none"}  # in a column that is not text
+_MISSING = {"", "na", "n/a", "#n/a", "null"}  # in a column that is not text
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]*)")  # a leading zero makes it text
 _DECIMAL = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|nan|inf|infinity)", re.I)
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(([, \xa0\u202f])[0-9]{3})(\2[0-9]{3})*(\.[0-9]+)?")
+_SHEET_ERRORS = {"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 _FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")
 
 
@@ -31,8 +33,14 @@ def _number(cell: str) -> int | float:
     return float(cell)
 
 
+def _point_number(cell: str) -> int | float:
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    grouped = _GROUPED.fullmatch(cell)
+    return _number(cell.replace(grouped[2], "") if grouped else cell)
+
+
 def _comma_number(cell: str) -> int | float:
-    return _number(cell.translate({ord(","): ".", ord("."): ","}))
+    return _point_number(cell.translate({ord(","): ".", ord("."): ","}))
 
 
 def _boolean(cell: str) -> bool:
@@ -53,12 +61,12 @@ def _reads(parse: Callable[[str], Any], cell: str) -> bool:
 
 
 def _delimiter(path: Path) -> str:
-    import duckdb
-
     default = "\t" if path.suffix.lower() == ".tsv" else ","
     head = [line.rstrip("\r\n") + "\n" for line in islice(text.lines(path), _SAMPLE_LINES) if line.strip()]
-    if head and head[0].startswith(KEY + default):
+    if not head or re.match(rf'"?\w*"?{default}"?\w+"?[{default}\n]', head[0]):  # a plain header leaves no doubt
         return default
+    import duckdb
+
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
     # A copy, because DuckDB takes names as patterns, and reads only UTF-8 with one kind of line end.
     with tempfile.NamedTemporaryFile(suffix=".csv") as sample, duckdb.connect(config=config) as database:
@@ -73,18 +81,21 @@ def _delimiter(path: Path) -> str:
 
 class _Table:
     def __init__(self, path: Path, key_column: str | None) -> None:
-        self.path, self.delimiter = path, _delimiter(path)
-        self.header_line, self.names = self._header()
-        self.exported = self.names[:2] == [KEY, TAG]
-        self.names = list(map(self._text, self.names))
-        parsers = [_number, *([_comma_number] if self.delimiter != "," else []), _boolean, _structure]
+        self.path, self.delimiter, self.padded = path, _delimiter(path), False
+        self.header_line, self.header = self._header()
+        self.padded = len(self.header) > 1 and all(cell.startswith(" ") for cell in self.header[1:])
+        self.header_line, self.header = self._header()
+        self.exported = self.header[:2] == [KEY, TAG]
+        self.names = self._names()
+        parsers = [*([_number] if self.exported else [_point_number, _comma_number]), _boolean, _structure]
         # The ways to read a column that all of its cells allow; with none left, it is text.
         self.parsers = {name: [] if name in (KEY, key_column) else parsers for name in self.names}
 
     def _records(self, progress: Progress = lambda _: None) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not empty, and the line where it starts."""
         csv.field_size_limit(1 << 28)
-        reader = csv.reader(text.lines(self.path, progress), delimiter=self.delimiter, strict=True)
+        lines = text.lines(self.path, progress)
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.padded, strict=True)
         line = 1
         try:
             for cells in reader:
@@ -96,18 +107,22 @@ class _Table:
             raise FileError(f"the quotes don't match: {error}", hint, f"line {line}") from error
 
     def _header(self) -> tuple[int, list[str]]:
-        """The first record with more than a first cell; those above it are titles. Or the first, if none has more."""
+        """The first record with more than a first cell, below any titles."""
         head = list(islice(self._records(), 20))
-        wide = (record for record in head if any(map(str.strip, record[1][1:])))
-        line, cells = next(chain(wide, head), (0, []))
-        names = [cell.strip() or f"column{number}" for number, cell in enumerate(cells, 1)]
+        # A lone name with a record right below it heads one column, whose cells may lack their quotes.
+        if len(head) > 1 and len(head[0][1]) == 1 and head[0][1][0].isidentifier() and head[1][0] == head[0][0] + 1:
+            return head[0]
+        wide = (record for record in head[:-1] if any(map(str.strip, record[1][1:])))
+        return next(chain(wide, head), (0, []))
+
+    def _names(self) -> list[str]:
+        names = [self._text(cell.strip()) or f"column{number}" for number, cell in enumerate(self.header, 1)]
+        place = f"line {self.header_line}"
         if numbers := [name for name in names if name[-1].isdigit() and _reads(_number, name.replace(",", "."))]:
-            raise FileError(
-                f"the header has the number {numbers[0]}", "Add a line that names the columns.", f"line {line}"
-            )
+            raise FileError(f"the header has the number {numbers[0]}", "Add a line that names the columns.", place)
         if len(set(names)) < len(names):
-            raise FileError(f"two columns are named {max(names, key=names.count)!r}", "Rename one.", f"line {line}")
-        return line, names
+            raise FileError(f"two columns are named {max(names, key=names.count)!r}", "Rename one.", place)
+        return names
 
     def _text(self, cell: str) -> str:
         return cell[1:] if self.exported and cell.startswith("'") and _FORMULA.match(cell) else cell
@@ -119,29 +134,42 @@ class _Table:
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     cause = f"the row has {len(cells)} cells, but the header on line {self.header_line} has {width}"
                     hint = f"Give every row the same cells, and put those that hold {self.delimiter!r} in quotes."
-                    raise FileError(cause, hint, f"line {line}")
+                    raise FileError(cause, f"{hint} Leave an empty line below a title.", f"line {line}")
+                if width > 1 and cells == self.header:
+                    raise FileError(
+                        "the header appears again", "Remove it, or load the parts as files.", f"line {line}"
+                    )
                 yield line, list(map(self._text, cells)) if self.exported else cells
 
     def survey(self, progress: Progress) -> None:
-        filled, decimal = set(), set()
+        filled = set()
         doubts: dict[str, tuple[int, str]] = {}
         for line, cells in self._body(progress):
             for name, cell in zip(self.names, map(str.strip, cells)):
+                if cell in _SHEET_ERRORS and not self.exported:
+                    hint = "Correct the formula, or empty the cell."
+                    raise FileError(f"{name!r} holds the spreadsheet error {cell}", hint, f"line {line}")
                 if self.parsers[name] and cell.lower() not in _MISSING:
                     self.parsers[name] = [parse for parse in self.parsers[name] if _reads(parse, cell)]
                     filled.add(name)
                     if _THOUSANDS.fullmatch(cell):
                         doubts.setdefault(name, (line, cell))
-                    elif "." in cell or "," in cell:
-                        decimal.add(name)
         self.parsers = {name: parsers if name in filled else [] for name, parsers in self.parsers.items()}
-        proven = {parse for name in decimal for parse in self.parsers[name]}
-        if self.delimiter != ";" and _comma_number not in proven:
-            proven.add(_number)
+        self._settle_decimal_mark(doubts)
+
+    def _settle_decimal_mark(self, doubts: dict[str, tuple[int, str]]) -> None:
+        """A column that reads either way, as 1,500 does, follows the columns that don't."""
+        proven = [mark for mark in (_point_number, _comma_number) if [mark] in self.parsers.values()]
         for name, (line, cell) in doubts.items():
-            if self.parsers[name] and self.parsers[name][0] not in proven:
-                hint = f"Write {cell}0 for a fraction, or leave out the separator of thousands."
-                raise FileError(f"{cell} in {name!r} could be a fraction or thousands", hint, f"line {line}")
+            if len(self.parsers[name]) > 1:
+                usual = not proven and (self.delimiter == "," or (self.delimiter != ";" and "." in cell))
+                settled = proven == [_point_number] or (proven == [_comma_number] and self.delimiter == ";")
+                if not (usual or settled):
+                    hint = f"Write {cell}0 for a fraction, or leave out the separator of thousands."
+                    raise FileError(f"{cell} in {name!r} could be a fraction or thousands", hint, f"line {line}")
+                self.parsers[name] = proven or [_point_number]
+        if self.delimiter == ",":  # here "1,2" is as likely a pair as a fraction
+            self.parsers |= {name: [] for name, parsers in self.parsers.items() if parsers == [_comma_number]}
 
     def rows(self, progress: Progress) -> Iterator[text.Row]:
         for line, cells in self._body(progress):
@@ -156,7 +184,7 @@ class _Table:
 def read(path: Path, key_column: str | None, progress: Progress) -> Iterator[Chunk]:
     table = _Table(path, key_column)
     table.survey(text.part_of(progress, 0, 1 / 3))
-    return text.chunks(table.rows, text.part_of(progress, 1 / 3, 1))
+    return text.chunks(table.rows, key_column, text.part_of(progress, 1 / 3, 1))
 
 
 def _cell(value: Any) -> str:

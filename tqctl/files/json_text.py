@@ -18,11 +18,11 @@ _HINT = "Write a list of objects in a .json file, or one object a line in a .jso
 
 def read(path: Path, key_column: str | None, progress: Progress) -> Iterator[Chunk]:
     if path.suffix.lower() != ".json":
-        return text.chunks(lambda report: _line_rows(path, report), progress)
+        return text.chunks(lambda report: _line_rows(path, report), key_column, progress)
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise FileError("a .json file is held in memory, and may have 1 GiB at most", "Save the rows as JSON Lines.")
     document = _Document("".join(text.lines(path)))
-    return text.chunks(document.rows, progress)
+    return text.chunks(document.rows, key_column, progress)
 
 
 def _row(source: str, start: int, line: int) -> tuple[dict[str, Any], int]:

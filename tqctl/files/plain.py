@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tqctl.files.common import joined
 from transfer_queue.codec.batch import Batch
@@ -40,6 +41,8 @@ def json_safe(value: Any) -> Any:
         return value
     if type(value) is bytes:
         return {"base64": base64.b64encode(value).decode()}
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and np.isfinite(value).all():
+        return value.tolist()
     if type(value) is list:
         return list(map(json_safe, value))
     if type(value) is dict:

@@ -11,7 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from tqctl.files.common import BATCH_BYTES, BATCH_ROWS, Chunk, FileError, Progress, jagged_axis, list_shapes, tensors
+from tqctl.files.common import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    KEY,
+    Chunk,
+    FileError,
+    Progress,
+    jagged_axis,
+    list_shapes,
+    tensors,
+)
 from transfer_queue.codec.columns import Column
 from transfer_queue.wire.cells import Ints
 from transfer_queue.wire.limits import MAX_DEPTH, MAX_FIELDS
@@ -105,8 +115,8 @@ class _Survey:
         return tensors(np.array(leaves, dtype).view(np.uint8).data, dtype, shapes, jagged_axis(self.depth))
 
 
-def chunks(rows: Callable[[Progress], Iterable[Row]], progress: Progress) -> Iterator[Chunk]:
-    surveys: dict[str, _Survey] = defaultdict(_Survey)
+def chunks(rows: Callable[[Progress], Iterable[Row]], key_column: str | None, progress: Progress) -> Iterator[Chunk]:
+    surveys: dict[str, _Survey] = defaultdict(_Survey, {key_column or KEY: _Survey(regular=False)})
     for numbers, columns in _transposed(rows(part_of(progress, 0, 0.5))):
         for name, cells in columns.items():
             surveys[name].add(list(cells.values()))

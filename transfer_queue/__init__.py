@@ -9,12 +9,78 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from transfer_queue.codec.batch import Batch as Batch
-    from transfer_queue.codec.columns import Column as Column
+    from transfer_queue.client.admin import Admin
+    from transfer_queue.client.api import AsyncTransferQueueClient, TransferQueueClient
+    from transfer_queue.cluster.actors import SimpleStorageUnit, TransferQueueController, process_zmq_server_info
+    from transfer_queue.codec.batch import Batch
+    from transfer_queue.codec.columns import Column
+    from transfer_queue.dataloader import ShardedLoader, StreamingDataLoader, StreamingDataset
+    from transfer_queue.errors import (
+        CapacityError,
+        CheckpointError,
+        ConfigError,
+        EndOfStream,
+        FieldError,
+        InvalidRequest,
+        LeaseLost,
+        NotInitialized,
+        OutcomeUnknown,
+        Refused,
+        RowsLost,
+        SamplerError,
+        StorageKeyNotFoundError,
+        TimedOut,
+        TransferQueueError,
+        UnitUnavailable,
+        Unreachable,
+    )
+    from transfer_queue.interface import close, get_client, get_metrics_endpoint, init, load_checkpoint, save_checkpoint
+    from transfer_queue.kv import (
+        async_kv_batch_get,
+        async_kv_batch_get_by_meta,
+        async_kv_batch_put,
+        async_kv_clear,
+        async_kv_list,
+        async_kv_put,
+        async_kv_wait,
+        kv_batch_get,
+        kv_batch_get_by_meta,
+        kv_batch_put,
+        kv_clear,
+        kv_list,
+        kv_put,
+        kv_wait,
+    )
+    from transfer_queue.metadata import BatchMeta, KVBatchMeta
+    from transfer_queue.sampler import (
+        BaseSampler,
+        GRPOGroupNSampler,
+        PrioritySampler,
+        RankAwareSampler,
+        SeqlenBalancedSampler,
+        SequentialSampler,
+        TokenBudgetSampler,
+    )
+    from transfer_queue.wire.info import ZMQServerInfo
 
 _NAMES = {
+    "client.admin": "Admin",
+    "client.api": "AsyncTransferQueueClient TransferQueueClient",
+    "cluster.actors": "SimpleStorageUnit TransferQueueController process_zmq_server_info",
     "codec.batch": "Batch",
     "codec.columns": "Column",
+    "dataloader": "ShardedLoader StreamingDataLoader StreamingDataset",
+    "errors": "CapacityError CheckpointError ConfigError EndOfStream FieldError InvalidRequest LeaseLost "
+    "NotInitialized OutcomeUnknown Refused RowsLost SamplerError StorageKeyNotFoundError "
+    "TimedOut TransferQueueError UnitUnavailable Unreachable",
+    "interface": "close get_client get_metrics_endpoint init load_checkpoint save_checkpoint",
+    "kv": "async_kv_batch_get async_kv_batch_get_by_meta async_kv_batch_put async_kv_clear "
+    "async_kv_list async_kv_put async_kv_wait kv_batch_get kv_batch_get_by_meta kv_batch_put "
+    "kv_clear kv_list kv_put kv_wait",
+    "metadata": "BatchMeta KVBatchMeta",
+    "sampler": "BaseSampler GRPOGroupNSampler PrioritySampler RankAwareSampler SeqlenBalancedSampler "
+    "SequentialSampler TokenBudgetSampler",
+    "wire.info": "ZMQServerInfo",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

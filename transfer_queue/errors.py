@@ -15,6 +15,10 @@ class InvalidRequest(TransferQueueError, ValueError):
     """The arguments of a call are wrong, or pass a limit. Nothing was changed."""
 
 
+class WrongType(InvalidRequest, TypeError):
+    """An argument has the wrong type."""
+
+
 class FieldError(InvalidRequest):
     """A field is absent, or its rows can't be returned as one column."""
 
@@ -55,7 +59,7 @@ class CapacityError(TransferQueueError):
     """The store, or a partition, has no room for a put."""
 
 
-class OutcomeUnknown(TransferQueueError):
+class OutcomeUnknown(TimedOut):
     """A change was sent but not confirmed: all of it took effect, or none."""
 
 
@@ -65,6 +69,13 @@ class LeaseLost(TransferQueueError):
 
 class EndOfStream(TransferQueueError):
     """The partition is sealed and has no more rows for this task."""
+
+    LEFT_OUT = "; never handed out: "
+
+    @property
+    def left_out(self) -> str:
+        """In words, the rows that were lost, set aside or never completed; empty if there are none."""
+        return str(self).partition(self.LEFT_OUT)[2]
 
 
 class SamplerError(TransferQueueError):
@@ -80,7 +91,9 @@ class ExtentsDropped(TransferQueueError):
 
 
 BY_NAME = {
-    name: kind for name, kind in list(globals().items()) if isinstance(kind, type) and issubclass(kind, TransferQueueError)
+    name: kind
+    for name, kind in list(globals().items())
+    if isinstance(kind, type) and issubclass(kind, TransferQueueError)
 }
 
 

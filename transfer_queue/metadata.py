@@ -26,10 +26,20 @@ class BatchMeta:
     """Some rows and some of their fields, with each row's tag (`custom_meta`).
 
     `extra_info` belongs to the batch as a whole and is never sent to the store. `epoch` identifies the
-    deployment that issued the ids; it is None on a meta built by hand.
+    deployment that issued the ids; it is None on a meta built by hand. `receipt` is set by a take from a
+    partition that clears consumed rows: the task, and the fields whose reading lets the rows go.
     """
 
-    __slots__ = ("_tags", "epoch", "extra_info", "field_schema", "global_indexes", "partition_ids", "production_status")
+    __slots__ = (
+        "_tags",
+        "epoch",
+        "extra_info",
+        "field_schema",
+        "global_indexes",
+        "partition_ids",
+        "production_status",
+        "receipt",
+    )
 
     def __init__(
         self,
@@ -57,6 +67,7 @@ class BatchMeta:
             _check_length("custom_meta", custom_meta, size)
         self._tags = RowTags(size, [detached(tag) for tag in custom_meta] if custom_meta else None)
         self.epoch = epoch
+        self.receipt: tuple[str, tuple[str, ...]] | None = None
 
     @classmethod
     def empty(cls, extra_info: Mapping[str, Any] | None = None) -> BatchMeta:
@@ -139,6 +150,7 @@ class BatchMeta:
 
     def _with_fields(self, schema: Mapping[str, FieldSchema], tags: RowTags) -> BatchMeta:
         meta = BatchMeta(self.global_indexes, self.partition_ids, schema, self.production_status, epoch=self.epoch)
+        meta.receipt = self.receipt
         meta.extra_info, meta._tags = self.get_all_extra_info(), tags
         return meta
 
@@ -148,6 +160,7 @@ class BatchMeta:
         """The rows at these positions, in this order."""
         rows = _positions(sample_indices, self.size, "Sample")
         meta = BatchMeta(extra_info=self.extra_info, epoch=self.epoch)
+        meta.receipt = self.receipt
         meta._take_rows(self, rows)
         meta._tags = self._tags.select(rows)
         return meta
@@ -207,6 +220,7 @@ class BatchMeta:
             _joined_extra_info(parts),
             epoch=epoch,
         )
+        joined.receipt = parts[0].receipt if len({part.receipt for part in parts}) == 1 else None
         joined._tags = RowTags.concat(part._tags for part in parts)
         return joined
 
@@ -273,10 +287,12 @@ class BatchMeta:
     def __getstate__(self) -> tuple[Any, ...]:
         partitions = self.partition_ids[:1] if len(set(self.partition_ids)) == 1 else self.partition_ids
         status = np.asarray(self.production_status, np.int8).tobytes()
-        return self.global_indexes, partitions, self.field_schema, status, self.extra_info, self._tags, self.epoch
+        origin = self.epoch, self.receipt
+        return self.global_indexes, partitions, self.field_schema, status, self.extra_info, self._tags, origin
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.global_indexes, partitions, self.field_schema, status, self.extra_info, self._tags, self.epoch = state
+        self.global_indexes, partitions, self.field_schema, status, self.extra_info, self._tags, origin = state
+        self.epoch, self.receipt = origin
         self.partition_ids = partitions * self.size if len(partitions) == 1 else partitions
         self.production_status = np.frombuffer(status, np.int8).copy()
 

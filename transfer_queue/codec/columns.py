@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from transfer_queue.codec import objects
 from transfer_queue.errors import FieldError
 from transfer_queue.wire import cells as c
-from transfer_queue.wire.buffers import Buffer
+from transfer_queue.wire.buffers import Buffer, allocate, copy_ranges, join_into
 from transfer_queue.wire.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
 from transfer_queue.wire.values import encode, is_plain, type_name
 
@@ -83,7 +83,7 @@ class Column:
         cells[:, SIZE] = list(map(len, encoded))
         cells[:, ADDRESS] = c.starts(cells[:, SIZE])
         if len(encoded) and cells[:, SIZE].mean() > 1 << 15:
-            return cls(cells, list(map(memoryview, encoded)))
+            return cls(cells, [memoryview(cell) for cell in encoded])
         return cls(cells, [memoryview(b"".join(encoded))])
 
     @classmethod
@@ -131,6 +131,16 @@ class Column:
         cells[present] = self.cells
         return Column(cells, self.parts)
 
+    def gathered(self) -> "Column":
+        """As it would be read back: with one part."""
+        joined = allocate(self.nbytes)
+        join_into(joined, self.parts)
+        cells = self.cells.copy()
+        addresses, sizes, places, size = arrange(cells)
+        data = allocate(size)
+        copy_ranges(data, places, joined, addresses, sizes)
+        return Column(cells, [data])
+
     # The rest is for columns that were read.
 
     @property
@@ -151,7 +161,7 @@ class Column:
 
     @property
     def data(self) -> memoryview:
-        (data,) = self.parts
+        (data,) = self.parts  # `gathered` makes any column so
         assert isinstance(data, memoryview)
         return data
 
@@ -181,6 +191,27 @@ class Column:
         return values
 
 
+def arrange(cells: Ints) -> tuple[Ints, Ints, Ints, int]:
+    """Gives the cells their places in a buffer of their own, by changing their addresses.
+
+    Returns the ranges to copy (old address, size, new address) and the buffer's size. Cells of one type lie end to
+    end; any others are aligned, and a shared value is copied once.
+    """
+    addresses, sizes, kinds = cells[:, ADDRESS].copy(), cells[:, SIZE], cells[:, KIND]
+    top = int(kinds.max(initial=0))
+    code, of_cell = c.code_of(top), None
+    packed = code != c.PICKLE and not c.shared_by(top) and (c.uniform(kinds) or c.uniform(c.code_of(kinds[kinds > 0])))
+    if c.shared_by(top):
+        labels = np.where(c.shared_by(kinds) > 0, addresses, -1 - np.arange(len(cells)))
+        _, firsts, of_cell = np.unique(labels, return_index=True, return_inverse=True)
+        addresses, sizes = addresses[firsts], sizes[firsts]
+    room = sizes if packed else sizes + -sizes % objects.ALIGNMENT
+    ends = room.cumsum()
+    places = ends - room
+    cells[:, ADDRESS] = places if of_cell is None else places[of_cell]
+    return addresses, sizes, places, int(ends[-1]) if len(ends) else 0
+
+
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
     code = c.CODES[dtype]
     return np.dtype(dtype if code < c.CODES["bfloat16"] else f"u{c.TYPES[code][1]}")
@@ -205,7 +236,3 @@ def _code(array: NDArray[Any], dtype: str | None) -> int:
     if code <= c.PICKLE or c.TYPES[code][1] != array.itemsize:
         raise FieldError(f"an array of {array.dtype} can't be stored as a tensor of {dtype or array.dtype}")
     return code
-
-
-def is_tensor_array(array: NDArray[Any]) -> bool:
-    return array.dtype.name in c.CODES

@@ -21,12 +21,11 @@ from transfer_queue.wire import messages as m
 from transfer_queue.wire.buffers import LARGE, allocate, copy_ranges
 from transfer_queue.wire.home import Home
 from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import EXTENT_BYTES, MAX_UNIT_MESSAGE
+from transfer_queue.wire.limits import EXTENT_BYTES, FRAME_BYTES, MAX_UNIT_MESSAGE
 from transfer_queue.wire.server import BACKLOG, SNDMORE, Malformed, Peer, Server, decode
 from transfer_queue.wire.stream import Stream, framed
 from transfer_queue.wire.values import encode
 
-FRAME_BYTES = 1 << 20
 _TRIM_SECONDS = 2.0
 _CONTROLLER_SECONDS = 30.0
 _MOST_UNCONFIRMED = 100_000
@@ -60,8 +59,10 @@ class UnitServer(Server):
         # A new token for each start, so that nothing meant for an earlier one is accepted.
         super().__init__(host, 0, secrets.token_hex(32), listener, MAX_UNIT_MESSAGE, home.log)
         self.endpoint = Endpoint(settings.name, host, self.port, stream, self.token, os.getpid())
-        self._info = m.UnitInfo(self.endpoint, settings.capacity, shelf.high_water, settings.row_limit, bool(shelf.disk))
-        self.log.info("%r started with %d MiB, pid %d", self.endpoint, settings.capacity >> 20, os.getpid())
+        self._info = m.UnitInfo(
+            self.endpoint, settings.budget, settings.high_water, settings.row_limit, bool(shelf.disk)
+        )
+        self.log.info("%r started, pid %d", self.endpoint, os.getpid())
         if controller := home.load("controller", Endpoint):
             self.join(controller)
 
@@ -127,7 +128,9 @@ class UnitServer(Server):
             if len(data) < LARGE:
                 self.router.send(data)
             else:
-                frames = [zmq.Frame(data[at : at + FRAME_BYTES], track=in_arena) for at in range(0, len(data), FRAME_BYTES)]
+                frames = [
+                    zmq.Frame(data[at : at + FRAME_BYTES], track=in_arena) for at in range(0, len(data), FRAME_BYTES)
+                ]
                 sent = zmq.MessageTracker(*frames) if in_arena else None
                 for frame in frames:
                     self.router.send(frame, 0 if frame is frames[-1] else SNDMORE, copy=False)
@@ -150,7 +153,9 @@ class UnitServer(Server):
         for index, slot in enumerate(slots):
             if slot.spilled and (its := which == index).any():
                 first, last = int(offsets[its].min()), int((offsets + sizes)[its].max())
-                copy_ranges(data, to[its], self._shelf.read_spilled(slot, first, last), offsets[its] - first, sizes[its])
+                copy_ranges(
+                    data, to[its], self._shelf.read_spilled(slot, first, last), offsets[its] - first, sizes[its]
+                )
                 in_memory &= ~its
         starts = np.array([slot.start for slot in slots])[which] + offsets
         copy_ranges(data, to[in_memory], memory, starts[in_memory], sizes[in_memory])
@@ -236,11 +241,16 @@ class UnitServer(Server):
             stream.send(encode(report))
             orders = _decode_orders(stream.receive())
             with self._lock:
+                if self._stopped.is_set():
+                    return
+                shelf.arena.capacity = orders.capacity
                 shelf.free(orders.free)
                 shelf.unconfirmed.difference_update(orders.confirmed)
                 if orders.start_over:
                     self.log.warning("the controller had given this unit up; it starts again empty")
                     shelf.free_all()
+            if orders.start_over:
+                self._stopped.wait(0.2)  # copies in progress keep their pins
 
 
 def _checked_ranges(slots: list[Slot], request: m.Read) -> tuple[c.Ints, c.Ints, c.Ints]:

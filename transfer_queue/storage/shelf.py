@@ -22,7 +22,7 @@ _MAX_SPILL = 1 << 42
 
 class UnitSettings(Struct):
     name: str
-    capacity: int
+    budget: int  # for all the units of the host; the controller says what share is this one's
     high_water: float = 0.75
     keep_warm: float = 600.0
     row_limit: int | None = None
@@ -43,8 +43,7 @@ class Shelf:
 
     def __init__(self, settings: UnitSettings) -> None:
         self.settings = settings
-        self.high_water = int(settings.capacity * settings.high_water)
-        self.arena = Space(_memory_file(), settings.capacity)
+        self.arena = Space(_memory_file(), settings.budget)
         if sys.platform == "linux":
             fcntl.fcntl(self.arena.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         self.memory = memoryview(mmap.mmap(self.arena.descriptor, self.arena.size))
@@ -57,7 +56,7 @@ class Shelf:
     def allocate(self, key: int, size: int, reserve: bool) -> Slot | None:
         """A pinned slot, or None if the unit is full."""
         self.free([key])
-        limit = self.settings.capacity if reserve or self.disk else self.high_water
+        limit = int(self.arena.capacity * (1 if reserve or self.disk else self.settings.high_water))
         while (start := self.arena.allocate(size, limit)) is None:
             if not self._spill_one():
                 return None
@@ -100,7 +99,8 @@ class Shelf:
         return data
 
     def trim(self) -> None:
-        self.arena.trim(time.monotonic() - self.settings.keep_warm)
+        within_share = self.arena.resident <= self.arena.capacity
+        self.arena.trim(time.monotonic() - self.settings.keep_warm * within_share)
         if self.disk:
             self.disk.trim(time.monotonic())
 
@@ -125,7 +125,9 @@ class Shelf:
         if (start := self.disk.allocate(slot.size, self.disk.capacity)) is None:
             return False
         try:
-            whole = os.pwrite(self.disk.descriptor, self.memory[slot.start : slot.start + slot.size], start) == slot.size
+            whole = (
+                os.pwrite(self.disk.descriptor, self.memory[slot.start : slot.start + slot.size], start) == slot.size
+            )
         except OSError:
             whole = False
         if whole:

@@ -8,6 +8,8 @@ from array import array
 
 import numpy as np
 
+from transfer_queue.wire.cells import grown
+
 PAGE = 4096
 _ALIGNMENT = 64
 _PUNCH_HOLE_KEEP_SIZE = 3
@@ -59,10 +61,9 @@ class Space:
         os.ftruncate(descriptor, self.size)
         self.used = self.resident = 0
         self._free = FreeList(self.size)
-        self._users = np.zeros(self.size // PAGE, np.uint8)
-        self._is_resident = np.zeros(self.size // PAGE, bool)
-        self._freed_at = np.zeros(self.size // PAGE, np.uint32)
-        self._top = 0
+        self._users = np.zeros(0, np.uint8)
+        self._is_resident = np.zeros(0, bool)
+        self._freed_at = np.zeros(0, np.uint32)
 
     def allocate(self, size: int, limit: int) -> int | None:
         """None if `used` would pass the limit, or the machine has no room."""
@@ -70,10 +71,12 @@ class Space:
         if start is None:
             return None
         pages = _pages(start, size)
+        if pages.stop > len(self._users):
+            arrays = self._users, self._is_resident, self._freed_at
+            self._users, self._is_resident, self._freed_at = (grown(array, pages.stop) for array in arrays)
         users, is_resident = self._users[pages], self._is_resident[pages]
         self.used += (len(users) - int(np.count_nonzero(users))) * PAGE
         users += 1
-        self._top = max(self._top, pages.stop)
         if cold := (len(users) - int(np.count_nonzero(is_resident))) * PAGE:
             if self.resident + cold > self.capacity:
                 self.trim(freed_before=1 << 31)
@@ -98,8 +101,7 @@ class Space:
     def trim(self, freed_before: float) -> None:
         if self.resident == self.used:
             return
-        top = self._top
-        idle = self._is_resident[:top] & (self._users[:top] == 0) & (self._freed_at[:top] <= freed_before)
+        idle = self._is_resident & (self._users == 0) & (self._freed_at <= freed_before)
         edges = np.flatnonzero(np.diff(idle, prepend=False, append=False)).tolist()
         for first, last in zip(edges[::2], edges[1::2]):
             _punch(self.descriptor, slice(first, last))

@@ -1,0 +1,1 @@
+"""Two import paths that existing programs use."""

@@ -71,6 +71,10 @@ def shape_of(cell: Sequence[int]) -> tuple[int, ...]:
 
 def weight(cells: Ints) -> int:
     """The bytes that these cells account for: each pays its share of a shared value."""
+    if len(cells) == 1:
+        return int(cells[0, SIZE]) // max(int(shared_by(cells[0, KIND])), 1)
+    if not shared_by(cells[:, KIND].max(initial=0)):
+        return int(cells[:, SIZE].sum())
     return int((cells[:, SIZE] // np.maximum(shared_by(cells[:, KIND]), 1)).sum())
 
 
@@ -90,6 +94,8 @@ def unpack(cells: Cells) -> Ints:
 
 
 def ints(data: bytes) -> Ints:
+    if len(data) % 8:
+        raise InvalidRequest("a list of numbers is malformed")
     return np.frombuffer(data, np.int64)
 
 
@@ -108,18 +114,31 @@ def concat(columns: Sequence[Ints]) -> Ints:
 
 def starts(sizes: Ints) -> Ints:
     """Where each of these lies when they are laid end to end."""
-    return sizes.cumsum() - sizes
+    ends: Ints = sizes.cumsum()
+    return ends - sizes
 
 
-def cut(addresses: Ints, sizes: Ints) -> tuple[Ints | None, Ints, Ints]:
+def edges(breaks: Bools) -> Ints:
+    """Where runs start, and where the last ends, given for each item but the first whether it starts one."""
+    marks = np.ones(len(breaks) + 2, bool)
+    marks[1:-1] = breaks
+    return marks.nonzero()[0]
+
+
+def runs(values: Ints) -> Ints:
+    """The `edges` of runs of equal values."""
+    return edges(values[1:] != values[:-1])
+
+
+def cut(addresses: Ints, sizes: Ints, bits: int = EXTENT_BITS) -> tuple[Ints | None, Ints, Ints]:
     """Cuts non-empty ranges at extent boundaries. Gives each piece's range (None if nothing was cut), address, size."""
-    extra = ((addresses & (EXTENT_BYTES - 1)) + sizes - 1) >> EXTENT_BITS
+    extra = ((addresses & ((1 << bits) - 1)) + sizes - 1) >> bits
     if not extra.any():
         return None, addresses, sizes
     owner = np.repeat(np.arange(len(sizes)), extra + 1)
-    extent = (addresses >> EXTENT_BITS)[owner] + np.arange(len(owner)) - starts(extra + 1)[owner]
-    first = np.maximum(addresses[owner], extent << EXTENT_BITS)
-    last = np.minimum((addresses + sizes)[owner], (extent + 1) << EXTENT_BITS)
+    extent = (addresses >> bits)[owner] + np.arange(len(owner)) - starts(extra + 1)[owner]
+    first = np.maximum(addresses[owner], extent << bits)
+    last = np.minimum((addresses + sizes)[owner], (extent + 1) << bits)
     return owner, first, last - first
 
 
@@ -136,10 +155,17 @@ def bytes_by_extent(columns: Sequence[Ints]) -> dict[int, int]:
     addresses, sizes = ranges(columns)
     _, addresses, sizes = cut(addresses, sizes)
     extents = addresses >> EXTENT_BITS
-    runs = np.flatnonzero(np.diff(extents, prepend=-1))
-    for extent, size in zip(extents[runs].tolist(), np.add.reduceat(sizes, runs).tolist()):
+    firsts = runs(extents)[:-1]
+    for extent, size in zip(extents[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()) if len(sizes) else ():
         totals[extent] = totals.get(extent, 0) + size
     return totals
+
+
+def touching(cells: Ints, extent_ids: Sequence[int]) -> Bools:
+    """Which cells have bytes in one of these extents."""
+    wanted = np.sort(np.array(extent_ids, np.int64))
+    first, last = cells[:, ADDRESS] >> EXTENT_BITS, (cells[:, ADDRESS] + cells[:, SIZE] - 1) >> EXTENT_BITS
+    return (wanted.searchsorted(first) < wanted.searchsorted(last, "right")) & (cells[:, SIZE] > 0)
 
 
 def ranges(columns: Sequence[Ints]) -> tuple[Ints, Ints]:

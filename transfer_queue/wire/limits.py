@@ -4,6 +4,8 @@ PROTOCOL_VERSION = 1
 
 EXTENT_BITS = 22
 EXTENT_BYTES = 1 << EXTENT_BITS
+FRAME_BITS = 20
+FRAME_BYTES = 1 << FRAME_BITS
 # An extent's key is its writer's client id, then the writer's own count of extents.
 SERIAL_BITS = 36
 

@@ -78,9 +78,8 @@ class Rows(Part):
     columns: dict[str, Cells] = {}
     keys: list[str | None] | None = None
     tags: list[Tag | None] | None = None
-    ready: bytes | None = None  # a byte per row, where some are not
     lease: int | None = None
-    step: int | None = None
+    receipt: bool = False  # the reader must send `Finish`
     repeated: int = 0  # how many of the last rows only fill a short step
 
 
@@ -99,15 +98,15 @@ class Written(Part):
     tags: list[Tag | None] | None
 
 
-class Cleared(Part):
+class Amount(Part):
     rows: int
     bytes: int
 
 
 class UnitInfo(Part):
     endpoint: Endpoint
-    capacity: int
-    high_water: int
+    budget: int  # bytes, for all the units of its host
+    high_water: float
     row_limit: int | None
     spills: bool
 
@@ -137,13 +136,28 @@ class Commit(Message):
     """Makes written extents visible. Addresses count from the first of `extents`."""
 
     puts: list[Put]
-    extents: list[Stored | None] = []  # None leaves an id unused
+    extents: list[Stored] = []
     epoch: int | None = None
     wait: bool = True
 
 
 class Abandon(Message):
-    keys: list[Count]
+    """These extents will not be committed."""
+
+    extents: list[Stored]
+
+
+class Abort(Message):
+    """The client gave this call up: it must not start, and a take is undone."""
+
+    seq: int
+
+
+class Finish(Message):
+    """Rows that a take gave with a receipt have been read, so they may be cleared."""
+
+    rows: Selection
+    task: Name
 
 
 class AwaitSpace(Message):
@@ -152,6 +166,7 @@ class AwaitSpace(Message):
     rows: list[Selection]
     size: Count
     held: Count = 0  # bytes that the same put has written and keeps
+    reserve: bool = False  # it has tried the reserve already
 
 
 class Locate(Message):
@@ -161,6 +176,8 @@ class Locate(Message):
     with_extents: bool = True
     with_labels: bool = False  # keys and tags
     limit: Count | None = None
+    where: Tag | None = None
+    none_is_fine: bool = False  # if not one of the rows exists
 
 
 class Take(Message):
@@ -174,6 +191,7 @@ class Take(Message):
     max_attempts: Positive = 3
     wait: bool = False  # even in polling mode
     until_consumed: bool = False
+    whatever_is_ready: bool = False  # up to `count` rows, at once
 
 
 class Settle(Message):
@@ -196,16 +214,25 @@ class Sharding(Part):
 
 
 class OpenShards(Message):
-    """Replies with the first step that is not done, and the steps in a pass if the sources are sealed."""
+    """Joins the task's plan, or starts one. `resume` is a plan's id and a step in it."""
 
     sharding: Sharding
+    rank: Count
+    resume: tuple[int, Count] | None = None
+
+
+class Opened(Part):
+    plan: int
+    first: int  # the oldest step that can be taken again
+    step: int  # the first that some rank has not finished
+    end: int | None  # known once the sources are sealed
 
 
 class TakeShard(Message):
-    sharding: Sharding
+    task: Name
+    plan: int
     rank: Count
     step: Count
-    cycle: bool
 
 
 class AwaitRows(Message):
@@ -217,6 +244,7 @@ class AwaitRows(Message):
 
 class AwaitChange(Message):
     partition: Name
+    fields: list[Name]
 
 
 class ListKeys(Message):
@@ -308,15 +336,16 @@ class Moved(Message):
 
 
 class AwaitUnits(Message):
-    """Waits until these units serve, and replies with the roster."""
+    """Waits until these units serve, and at least one."""
 
     names: list[Name]
 
 
 class Drain(Message):
-    """Waits until the unit is empty, then removes it."""
+    """Waits until the unit is empty, then removes it. With `start` off, puts it back in service."""
 
     unit: Name
+    start: bool = True
 
 
 class Inspect(Message):
@@ -337,10 +366,12 @@ class Ping(Message):
 
 
 Request = (
-    Commit | Abandon | AwaitSpace | Locate | Take | Settle | OpenShards | TakeShard | AwaitRows | AwaitChange | ListKeys
-    | ListPartitions | KeysOf | Progress | Clear | ClearPartition | Reset | Seal | Configure | Freeze | Thaw | Restore
+    Commit | AwaitSpace | Locate | Take | Settle | OpenShards | TakeShard | AwaitRows | AwaitChange | ListKeys
+    | ListPartitions | KeysOf | Progress | Clear | ClearPartition | Reset | Seal | Configure | Freeze | Restore
     | NextMove | Moved | AwaitUnits | Drain | Inspect | Shutdown | Ping
 )  # fmt: skip
+# Clean-up that nobody waits for. A notice rides on every call until one is answered, so repeats are harmless.
+Notice = Abort | Abandon | Settle | Finish | Thaw
 
 
 class Call(Message):
@@ -352,7 +383,7 @@ class Call(Message):
     request: Request
     timeout: float
     received: list[int] = []  # calls whose replies can be forgotten
-    aborted: list[int] = []  # calls that the client gave up: takes among them are undone
+    notices: list[Notice] = []
     timings: list[tuple[Literal["put", "get"], float]] = []
 
 
@@ -375,12 +406,12 @@ class Welcome(Message):
     client: int
     link: int
     remembered: bool
-    settings: dict[str, Any]
+    config: dict[str, Any]
     roster: Roster
 
 
 class Goodbye(Message):
-    pass
+    """From a client, or from the controller when the deployment ends."""
 
 
 class Report(Message):
@@ -395,6 +426,7 @@ class Report(Message):
 
 
 class Orders(Message):
+    capacity: int = 0  # the unit's share of its host's budget
     free: list[int] = []
     confirmed: list[int] = []
     start_over: bool = False  # the unit was given up for lost: it must drop everything and join again

@@ -6,6 +6,17 @@ from msgspec import Struct
 
 # Upper bounds, in seconds, of the latency histograms' buckets; one more bucket takes the rest.
 LATENCY_BUCKETS = (0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0)
+COUNTERS = (
+    "requests",
+    "rows_put",
+    "rows_taken",
+    "rows_read",
+    "rows_cleared",
+    "rows_expired",
+    "bytes_put",
+    "bytes_read",
+)
+MOST_STALLS = 50
 
 
 class UnitStatus(Struct):
@@ -47,6 +58,7 @@ class Status(Struct):
     problems: list[str]
     controller: ControllerStatus
     units: list[UnitStatus]
+    missing_units: list[str]  # dead, and not yet back
     partitions: int
     rows: int
     bytes: int
@@ -55,7 +67,7 @@ class Status(Struct):
     waiting_readers: int
     waiting_writers: int
     longest_wait: float
-    counters: dict[str, int]  # since the controller started: requests, rows_put, bytes_read and so on
+    counters: dict[str, int]  # since the controller started
     latency: dict[str, Latency]  # of whole puts and gets, as clients report it
 
 
@@ -114,7 +126,7 @@ class SampleStatus(Struct):
 
 
 class Cause(Struct):
-    # missing_field, incomplete_group, leased, filtered, lost, set_aside, too_few_rows, sampler or full
+    # missing_field, missing_keys, incomplete_group, leased, filtered, lost, set_aside, too_few_rows, sampler or full
     kind: str
     sentence: str
     rows: int = 0

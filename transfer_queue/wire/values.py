@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Ext
 
-from transfer_queue.errors import InvalidRequest
+from transfer_queue.errors import InvalidRequest, WrongType
 from transfer_queue.wire.limits import MAX_DEPTH, MAX_TAG_BYTES
 
 Tag = dict[Any, Any]
@@ -109,7 +109,7 @@ def wrap_tags(tags: Sequence[Mapping[Any, Any] | None]) -> list[Tag]:
     for tag in tags:
         if type(tag) is not dict:
             if tag is not None and not isinstance(tag, Mapping):
-                raise InvalidRequest(f"a tag must be a dict, not {type_name(tag)}")
+                raise WrongType(f"a tag must be a dict, not {type_name(tag)}")
             tag = dict(tag or {})
         plain = wrap(tag)
         if type(plain) is not dict:
@@ -120,11 +120,11 @@ def wrap_tags(tags: Sequence[Mapping[Any, Any] | None]) -> list[Tag]:
     return wrapped
 
 
-def load_pickled(code: int, data: memoryview) -> Any:
+def load_pickled(code: int, data: Any) -> Any:
     return pickle.loads(msgspec.msgpack.decode(data, type=_Pickled).data)
 
 
-def leave_pickled(code: int, data: memoryview) -> Any:
+def leave_pickled(code: int, data: Any) -> Any:
     pickled = msgspec.msgpack.decode(data, type=_Pickled)
     return Unopened(pickled.type, len(pickled.data)) if pickled.stand_in is None else pickled.stand_in
 

@@ -1,0 +1,298 @@
+"""Checkpoints, streamed through the caller. docs/checkpoints.md gives the format."""
+
+import contextlib
+import datetime
+import fcntl
+import json
+import os
+import re
+import secrets
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from transfer_queue.client.access import Access
+from transfer_queue.client.connection import Connection
+from transfer_queue.client.steps import run
+from transfer_queue.client.transfers import Missed, NoRoom
+from transfer_queue.client.workers import CORES, run_each
+from transfer_queue.errors import CapacityError, CheckpointError, ExtentsDropped, InvalidRequest, UnitUnavailable
+from transfer_queue.wire import cells as c
+from transfer_queue.wire import messages as m
+from transfer_queue.wire.buffers import allocate
+from transfer_queue.wire.image import Image
+from transfer_queue.wire.limits import EXTENT_BYTES, MAX_CONTROLLER_MESSAGE
+from transfer_queue.wire.values import encode
+
+VERSION = 1
+FORMAT = "transfer_queue checkpoint"
+BLOCK = EXTENT_BYTES  # the data file has a checksum for each block
+Progress = Callable[[int, int], None]  # bytes done, and in all; called from several threads
+Folder = str | os.PathLike[str]
+
+_GENERATION = re.compile(r"generation-[0-9a-f]{16}")
+_TRIES = 3
+_BLOCKS_AT_ONCE = 16
+
+
+class Summary(msgspec.Struct):
+    """The contents of metadata.json."""
+
+    format: str
+    version: int
+    created: str
+    generation: str
+    partitions: dict[str, int]  # rows in each
+    bytes: int
+    index_checksum: str
+    storage_saved: bool
+    user_metadata: dict[str, Any]
+
+
+class _Index(msgspec.Struct):
+    image: msgspec.Raw  # an Image, whose addresses are offsets in the data file
+    checksums: list[int]
+
+
+class _Counter:
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._total, self._progress, self._done, self._lock = total, progress, 0, threading.Lock()
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            self._done += size
+            if self._progress:
+                self._progress(self._done, self._total)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, how: int) -> Iterator[int]:
+    """A save removes older generations, so it must not overlap another save or a load."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems can't lock
+            fcntl.flock(descriptor, how)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def save(
+    connection: Connection,
+    folder: Folder,
+    metadata: Mapping[str, Any] | None,
+    timeout: float,
+    progress: Progress | None,
+) -> Summary:
+    try:
+        user_metadata = json.loads(json.dumps(dict(metadata or {})))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"a checkpoint's metadata must be JSON: {error}") from error
+    access, timeout = connection.open(timeout)
+    root = Path(folder)
+    root.mkdir(parents=True, exist_ok=True)
+    with _locked(root, fcntl.LOCK_EX) as root_descriptor:
+        generation = root / f"generation-{secrets.token_hex(8)}"
+        try:
+            generation.mkdir()
+            summary = _save_generation(access, generation, user_metadata, timeout, progress)
+            _write_durably(generation / "metadata.json", json.dumps(msgspec.structs.asdict(summary), indent=2).encode())
+            with _locked(generation, fcntl.LOCK_SH) as descriptor:
+                os.fsync(descriptor)
+        except BaseException:
+            shutil.rmtree(generation, ignore_errors=True)
+            raise
+        os.replace(generation / "metadata.json", root / "metadata.json")
+        os.fsync(root_descriptor)
+        for old in root.iterdir():
+            if _GENERATION.fullmatch(old.name) and old != generation:
+                shutil.rmtree(old, ignore_errors=True)
+    return summary
+
+
+def _save_generation(
+    access: Access, folder: Path, user_metadata: dict[str, Any], timeout: float, progress: Progress | None
+) -> Summary:
+    for tries_left in reversed(range(_TRIES)):
+        frozen: m.Frozen = run(access.call(m.Freeze(), m.Frozen, timeout))
+        try:
+            image = msgspec.msgpack.decode(frozen.image, type=Image)
+            addresses, sizes = _repack(image)
+            checksums = _write_data(access, folder / "data", addresses, sizes, frozen.extents, timeout, progress)
+            break
+        except Missed as missed:  # a unit died, or the controller restarted and forgot the hold
+            if not tries_left:
+                raise UnitUnavailable(
+                    f"the checkpoint was not saved: {missed.silent_unit or 'a unit'} does not answer"
+                ) from None
+        finally:
+            access.session.notify(m.Thaw(frozen.hold))
+    index = encode(_Index(msgspec.Raw(encode(image)), checksums))
+    if len(index) > MAX_CONTROLLER_MESSAGE * 0.99:
+        raise CapacityError(f"the rows' keys, tags and shapes take {len(index):,} bytes, more than a load accepts")
+    _write_durably(folder / "index", index)
+    return Summary(
+        format=FORMAT,
+        version=VERSION,
+        created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        generation=folder.name,
+        partitions={name: len(partition.keys) for name, partition in image.partitions.items()},
+        bytes=int(sizes.sum()),
+        index_checksum=xxhash.xxh3_64_hexdigest(index),
+        storage_saved=True,
+        user_metadata=user_metadata,
+    )
+
+
+def _repack(image: Image) -> tuple[c.Ints, c.Ints]:
+    """Points the image's cells into a file of only the live bytes. Returns where those bytes are now."""
+    packed = [cells for partition in image.partitions.values() for cells in partition.columns.values()]
+    addresses, sizes = c.distinct_ranges(list(map(c.unpack, packed)))
+    places = c.starts(sizes)
+    for column in packed:
+        cells = c.unpack(column).copy()
+        held = cells[:, c.SIZE] > 0
+        cells[held, c.ADDRESS] = places[addresses.searchsorted(cells[held, c.ADDRESS])]
+        column.data = cells.tobytes()
+    return addresses, sizes
+
+
+def _write_data(
+    access: Access,
+    path: Path,
+    addresses: c.Ints,
+    sizes: c.Ints,
+    extents: dict[int, m.Stored],
+    timeout: float,
+    progress: Progress | None,
+) -> list[int]:
+    total, starts = int(sizes.sum()), c.starts(sizes)
+    owner, places, sizes = c.cut(starts, sizes)
+    if owner is not None:
+        addresses = addresses[owner] + places - starts[owner]
+    edges = places.searchsorted(np.arange(0, total + BLOCK, BLOCK)).tolist()
+    checksums, counter, scratch = [0] * -(-total // BLOCK), _Counter(total, progress), threading.local()
+
+    def copy_block(block: int) -> None:
+        buffer = scratch.__dict__.get("buffer") or scratch.__dict__.setdefault("buffer", allocate(BLOCK))
+        its, data = slice(edges[block], edges[block + 1]), buffer[: min(BLOCK, total - block * BLOCK)]
+        access.transfers.read([data], addresses[its], sizes[its], places[its] - block * BLOCK, extents, timeout)
+        checksums[block], written = xxhash.xxh3_64_intdigest(data), 0
+        while written < len(data):
+            written += os.pwrite(file.fileno(), data[written:], block * BLOCK + written)
+        if hasattr(os, "posix_fadvise"):  # starts the writing back now, instead of all at the end
+            os.posix_fadvise(file.fileno(), block * BLOCK, len(data), os.POSIX_FADV_DONTNEED)
+        counter.add(len(data))
+
+    with open(path, "wb", buffering=0) as file:
+        run_each(copy_block, range(len(checksums)), min(8, CORES + 1))
+        os.fsync(file.fileno())
+    return checksums
+
+
+def read_summary(folder: Folder) -> Summary:
+    path = Path(folder) / "metadata.json"
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Checkpoint directory not found: {path.parent}")
+    if not path.exists():
+        raise FileNotFoundError(f"metadata.json not found in {path.parent}, so it holds no checkpoint")
+    try:
+        described = json.loads(path.read_bytes())
+        if not isinstance(described, dict) or described.get("format") != FORMAT:
+            raise ValueError("it was not written by this package")
+        if described.get("version") != VERSION:
+            raise ValueError(f"it has format version {described.get('version')!r}, and this release reads {VERSION}")
+        summary = msgspec.convert(described, Summary)
+        if not _GENERATION.fullmatch(summary.generation):
+            raise ValueError(f"{summary.generation!r} is not the name of a generation")
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise CheckpointError(f"{path} can't be used: {error}") from error
+    return summary
+
+
+class _Block:
+    """A block of the data file, which is read straight into where it is going, and checked there."""
+
+    def __init__(self, file: Any, number: int, size: int, checksum: int) -> None:
+        self._file, self._number, self._size, self._checksum = file, number, size, checksum
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, where: slice) -> Any:
+        return self if where.start is None else memoryview(b"")  # a block is an extent, so it is never split
+
+    def copy_to(self, target: memoryview) -> None:
+        try:
+            size = os.preadv(self._file.fileno(), [target], self._number * BLOCK)
+        except OSError as error:
+            raise CheckpointError(f"{self._file.name} can't be read: {error}") from error
+        if size != self._size or xxhash.xxh3_64_intdigest(target) != self._checksum:
+            raise CheckpointError(f"{self._file.name} is damaged: block {self._number} does not match its checksum")
+
+    def copy_from(self, source: memoryview) -> None:
+        raise TypeError("a checkpoint is only read")
+
+
+def load(connection: Connection, folder: Folder, timeout: float, progress: Progress | None) -> Summary:
+    read_summary(folder)
+    access, timeout = connection.open(timeout)
+    with _locked(Path(folder), fcntl.LOCK_SH):
+        summary = read_summary(folder)
+        generation = Path(folder) / summary.generation
+        index = _read_index(generation / "index", summary)
+        with open(generation / "data", "rb", buffering=0) as file:
+            total = os.fstat(file.fileno()).st_size
+            if total != summary.bytes or len(index.checksums) != -(-total // BLOCK):
+                raise CheckpointError(f"{file.name} is damaged: it has {total:,} bytes, not {summary.bytes:,}")
+            blocks = [_Block(file, n, min(BLOCK, total - n * BLOCK), its) for n, its in enumerate(index.checksums)]
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    extents = _stage(access, blocks, timeout, _Counter(total, progress))
+                    run(access.commit(m.Restore(bytes(index.image), extents), None, timeout))
+                    break
+                except ExtentsDropped:
+                    if not tries_left:
+                        raise
+    return summary
+
+
+def _read_index(path: Path, summary: Summary) -> _Index:
+    data = path.read_bytes()
+    if xxhash.xxh3_64_hexdigest(data) != summary.index_checksum:
+        raise CheckpointError(f"{path} is damaged: it does not match its checksum")
+    try:
+        return msgspec.msgpack.decode(data, type=_Index)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"{path} is malformed: {error}") from error
+
+
+def _stage(access: Access, blocks: list[_Block], timeout: float, counter: _Counter) -> list[m.Stored]:
+    extents: list[m.Stored] = []
+    try:
+        for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
+            some = blocks[first : first + _BLOCKS_AT_ONCE]
+            extents += access.transfers.write(some, True, timeout, first)
+            counter.add(sum(map(len, some)))
+    except BaseException as error:
+        access.transfers.abandon(extents)
+        if isinstance(error, NoRoom):
+            raise CapacityError(
+                f"the checkpoint's {sum(map(len, blocks)):,} bytes don't fit beside what the store holds, which stays"
+                " until a load has succeeded; clear its partitions first, or give it more memory"
+            ) from None
+        raise
+    return extents

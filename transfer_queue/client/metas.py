@@ -1,0 +1,51 @@
+"""Between the controller's replies and BatchMeta."""
+
+import numpy as np
+
+from transfer_queue.client.access import Target
+from transfer_queue.codec.batch import Batch
+from transfer_queue.codec.layouts import schema_of
+from transfer_queue.errors import WrongType
+from transfer_queue.metadata import BatchMeta
+from transfer_queue.wire import cells as c
+from transfer_queue.wire import messages as m
+
+
+def target_of(meta: BatchMeta) -> Target:
+    if not isinstance(meta, BatchMeta):
+        raise WrongType(f"metadata must be a BatchMeta, not {type(meta).__name__}")
+    return Target.of_ids(meta.global_indexes, meta.partition_ids, meta.epoch)
+
+
+def batch_meta(rows: m.Rows, taken: bool = False, common_only: bool = False) -> BatchMeta:
+    """A row is ready if it was taken, or has all of the meta's fields. `common_only` drops those that a row lacks."""
+    ids = c.ints(rows.ids).tolist()
+    if not ids:
+        return BatchMeta()
+    schema, ready = {}, np.ones(len(ids), np.int8)
+    for field, packed in rows.columns.items():
+        cells = c.unpack(packed)
+        if not taken and not (present := cells[:, c.KIND] != c.ABSENT).all():
+            if common_only:
+                continue
+            ready &= present
+        schema[field] = schema_of(cells, packed.varying)
+    status = ready if schema or taken else None
+    meta = BatchMeta(
+        ids,
+        [rows.partition] * len(ids),
+        schema,
+        status,
+        None,
+        rows.tags if any(rows.tags or ()) else None,
+        epoch=rows.epoch,
+    )
+    meta.mark_tags_stored()
+    return meta
+
+
+def note_written(meta: BatchMeta, batch: Batch, written: list[m.Written]) -> BatchMeta:
+    for field, column in batch.columns.items():
+        meta.field_schema[field] = schema_of(column.cells, max(part.varying.get(field, 0) for part in written))
+    meta.production_status = np.ones(meta.size, np.int8)
+    return meta

@@ -1,0 +1,196 @@
+"""Moving bytes to and from one unit: through its arena where this process can map it, else over ZMQ."""
+
+import contextlib
+import itertools
+import mmap
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from transfer_queue.client.channels import (
+    Pool,
+    Socket,
+    close_after_fork,
+    open_dealer,
+    open_stream,
+    receive,
+    receive_frame,
+)
+from transfer_queue.client.session import decoder
+from transfer_queue.errors import Refused
+from transfer_queue.wire import cells as c
+from transfer_queue.wire import messages as m
+from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy_ranges, join_into
+from transfer_queue.wire.cells import Ints
+from transfer_queue.wire.info import Endpoint
+from transfer_queue.wire.limits import FRAME_BITS, FRAME_BYTES
+from transfer_queue.wire.server import SNDMORE
+from transfer_queue.wire.stream import HEADER, Stream, decode_answer
+from transfer_queue.wire.values import encode
+
+T = TypeVar("T")
+Check = Callable[[], None]
+
+_POOL_SIZE = 8
+_FAULT_AROUND = 64 << 10
+_RELEASE = encode(m.Release())
+_decode_places = msgspec.msgpack.Decoder(list[int] | None).decode
+
+
+class Ranges(NamedTuple):
+    """Byte ranges of extents, in address order, and where each goes."""
+
+    extent: Ints  # an index into the keys that go with these
+    offset: Ints
+    size: Ints
+    target: Ints  # an index into the target buffers
+    to: Ints
+
+
+def _scatter(targets: list[Buffer], target: Ints, to: Ints, source: memoryview, start: Ints, size: Ints) -> None:
+    if len(targets) == 1 or c.uniform(target):
+        return copy_ranges(targets[target[0]], to, source, start, size)
+    order = target.argsort(kind="stable")
+    target, to, start, size = target[order], to[order], start[order], size[order]
+    edges = c.runs(target).tolist()
+    for first, end in itertools.pairwise(edges):
+        copy_ranges(targets[target[first]], to[first:end], source, start[first:end], size[first:end])
+
+
+class UnitLink:
+    """Raises OSError if the unit has gone."""
+
+    def __init__(self, endpoint: Endpoint, share_memory: bool) -> None:
+        self.endpoint = endpoint
+        self._may_map = share_memory and sys.platform == "linux"
+        self._arena: memoryview | None = None
+        self._streams: Pool[Stream] = Pool(_POOL_SIZE)
+        self._dealers: Pool[Socket] = Pool(_POOL_SIZE)
+        close_after_fork.add(self)
+
+    def close(self) -> None:
+        self._may_map, self._arena = False, None  # a dead unit's pages live as long as any mapping does
+        self._streams.close()
+        self._dealers.close()
+
+    def arena(self, check: Check) -> memoryview | None:
+        if self._arena is None and self._may_map:
+            try:
+                self._arena = self._with_stream(lambda stream: _map_arena(stream, check), check)
+            except (ConnectionRefusedError, Refused):  # the unit is on another host, or in another container
+                self._may_map = False
+        return self._arena
+
+    def write(self, key: int, parts: list[Buffer], size: int, reserve: bool, check: Check) -> bool:
+        """False if the unit is full."""
+        if (arena := self.arena(check)) is None:
+            return self._send(m.Write(key, size, reserve), parts, check)
+
+        def fill(places: list[int]) -> None:
+            target = arena[places[0] : places[0] + size]
+            if size >= LARGE:  # a read maps 16 pages at a fault, a write only one
+                np.frombuffer(target, np.uint8)[::_FAULT_AROUND].max()
+            join_into(target, parts)
+
+        return self._while_pinned(m.Allocate(key, size, reserve), fill, check)
+
+    def read(self, keys: list[int], ranges: Ranges, targets: list[Buffer], check: Check) -> bool:
+        """False if an extent has gone."""
+        if (arena := self.arena(check)) is not None:
+
+            def copy(places: list[int]) -> None:
+                start = ranges.offset + (places[0] if len(places) == 1 else np.array(places)[ranges.extent])
+                _scatter(targets, ranges.target, ranges.to, arena, start, ranges.size)
+
+            if self._while_pinned(m.Pin(keys), copy, check):
+                return True
+        return self._with_dealer(lambda dealer: _fetch(dealer, keys, ranges, targets, check), check)
+
+    def ask(self, request: m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:
+        return self._with_dealer(lambda dealer: _exchange(dealer, request, [], reply, check), check)
+
+    def _with_stream(self, action: Callable[[Stream], T], check: Check) -> T:
+        return self._streams.use(lambda: open_stream(str(self.endpoint.stream), self.endpoint, check), action, check)
+
+    def _with_dealer(self, action: Callable[[Socket], T], check: Check) -> T:
+        return self._dealers.use(lambda: open_dealer(self.endpoint), action, check)
+
+    def _while_pinned(self, request: m.Allocate | m.Pin, copy: Callable[[list[int]], None], check: Check) -> bool:
+        def action(stream: Stream) -> bool:
+            stream.send(encode(request))
+            if (places := _decode_places(receive(stream, check))) is not None:
+                copy(places)
+            stream.send(_RELEASE)
+            return places is not None
+
+        return self._with_stream(action, check)
+
+    def _send(self, request: m.Write, parts: list[Buffer], check: Check) -> bool:
+        frames: list[memoryview] = []
+        small: list[Buffer] = []
+        for part in [*parts, None]:
+            direct = isinstance(part, memoryview) and len(part) >= LARGE
+            if small and (direct or part is None):
+                frames.append(allocate(sum(map(len, small))))
+                join_into(frames[-1], small)
+                small = []
+            if isinstance(part, memoryview) and direct:
+                frames.append(part)
+            elif part is not None:
+                small.append(part)
+        frames = [frame[at : at + FRAME_BYTES] for frame in frames for at in range(0, len(frame), FRAME_BYTES)]
+        return self._with_dealer(lambda dealer: _exchange(dealer, request, frames, bool, check), check)  # type: ignore[no-any-return]
+
+
+def _map_arena(stream: Stream, check: Check) -> memoryview:
+    stream.send(encode(m.Map()))
+    while True:
+        with contextlib.suppress(TimeoutError):
+            descriptors = socket.recv_fds(stream.socket, HEADER.size, 1)[1]
+            break
+        check()
+    if not descriptors:
+        raise ConnectionResetError("the unit did not hand over its arena")
+    try:
+        return memoryview(mmap.mmap(descriptors[0], 0))  # its own copy of the descriptor is close-on-exec
+    finally:
+        os.close(descriptors[0])
+
+
+def _exchange(dealer: Socket, request: m.Message, frames: list[memoryview], reply: Any, check: Check) -> Any:
+    dealer.send(encode(request), SNDMORE if frames else 0)
+    for frame in frames:
+        dealer.send(frame, 0 if frame is frames[-1] else SNDMORE, copy=len(frame) < LARGE)
+    answer = decode_answer(receive_frame(dealer, check))
+    if answer.failure:
+        raise answer.failure.error()
+    return decoder(reply, False)(answer.body)
+
+
+def _fetch(dealer: Socket, keys: list[int], ranges: Ranges, targets: list[Buffer], check: Check) -> bool:
+    extent, offset, size, target, to = ranges
+    asked = extent, offset, size
+    if len(size) > 1:
+        firsts = c.edges((extent[1:] != extent[:-1]) | (offset[1:] != (offset + size)[:-1]))[:-1]
+        asked = extent[firsts], offset[firsts], np.add.reduceat(size, firsts)
+    if not _exchange(dealer, m.Read(keys, *(array.tobytes() for array in asked)), [], bool, check):
+        return False
+    starts = c.starts(size)
+    total = int(starts[-1] + size[-1])
+    edges, start = [0, len(size)], starts
+    if total > FRAME_BYTES:
+        owner, start, size = c.cut(starts, size, FRAME_BITS)
+        if owner is not None:
+            target, to = target[owner], to[owner] + start - starts[owner]
+        edges, start = c.runs(start >> FRAME_BITS).tolist(), start % FRAME_BYTES
+    for at, first, end in zip(range(0, total, FRAME_BYTES), edges, edges[1:]):
+        frame = dealer.recv(copy=False).buffer
+        if len(frame) != min(FRAME_BYTES, total - at):
+            raise ConnectionResetError("the unit sent a frame of the wrong size")
+        _scatter(targets, target[first:end], to[first:end], frame, start[first:end], size[first:end])
+    return True

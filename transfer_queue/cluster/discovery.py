@@ -1,0 +1,156 @@
+"""Finding a deployment: by the record that `tqctl up` left, or by name on a Ray cluster."""
+
+import os
+import socket
+import sys
+import time
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from transfer_queue.errors import ConfigError, Refused, Unreachable
+from transfer_queue.wire.home import replace_file
+from transfer_queue.wire.info import Endpoint
+from transfer_queue.wire.stream import Stream
+
+NAMESPACE = "transfer_queue"
+DEFAULT_NAME = "default"
+RECORD_VERSION = 1
+_CONTROLLER = "TransferQueueController"
+
+
+class LocalRay(msgspec.Struct):
+    """A Ray that `tqctl up` started. The start time tells the process from a later one with its id."""
+
+    pid: int
+    started: float
+
+
+class Record(msgspec.Struct):
+    name: str
+    controller: Endpoint
+    ray_address: str
+    local_ray: LocalRay | None = None
+    version: int = RECORD_VERSION
+
+    def save(self) -> None:
+        path = _record_path(self.name)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace_file(path, msgspec.json.encode(self))
+
+    def remove(self) -> None:
+        _record_path(self.name).unlink(missing_ok=True)
+
+
+def home() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(os.environ.get("TQCTL_HOME") or Path(state, "tqctl"))
+
+
+def _record_path(name: str) -> Path:
+    return home() / "deployments" / f"{urllib.parse.quote(name, safe='')}.json"
+
+
+def _read(path: Path) -> Record:
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=Record)
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"the record {path} is damaged ({error}); remove it") from error
+    if record.version != RECORD_VERSION:
+        raise ConfigError(f"the record {path} has version {record.version}, and this release reads {RECORD_VERSION}")
+    return record
+
+
+def read_record(name: str) -> Record | None:
+    path = _record_path(name)
+    return _read(path) if path.exists() else None
+
+
+def all_records() -> list[Record]:
+    return [_read(path) for path in sorted((home() / "deployments").glob("*.json"))]
+
+
+def answers(controller: Endpoint, timeout: float = 2.0) -> bool:
+    """False if nothing listens there, or something else does. One that is stopped or busy counts as there."""
+    try:
+        stream = Stream((controller.host, int(controller.stream)), timeout)
+    except OSError:
+        return False
+    try:
+        stream.greet(controller.token)
+        stream.expect_admission(stream.receive(), controller)
+    except Refused as error:
+        if "token" not in str(error):
+            raise
+        return False
+    except OSError as error:
+        return isinstance(error, TimeoutError)
+    finally:
+        stream.close()
+    return True
+
+
+def find_recorded(name: str, patience: float = 10.0) -> Endpoint | None:
+    """While the record's Ray is up, a controller that does not answer is given time to restart."""
+    if (record := read_record(name)) is None:
+        return None
+    deadline = time.monotonic() + patience
+    while not answers(record.controller):
+        if time.monotonic() > deadline or not is_listening(record.ray_address):
+            return None
+        time.sleep(0.1)
+    return record.controller
+
+
+def is_listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2.0).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def is_on_ray() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def controller_name(name: str) -> str:
+    return _CONTROLLER if name == DEFAULT_NAME else f"{_CONTROLLER}:{name}"
+
+
+def actor_names() -> list[str]:
+    import ray
+
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    return [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
+
+
+def names_on_ray() -> list[str]:
+    parts = (name.partition(":") for name in actor_names())
+    return sorted(name or DEFAULT_NAME for kind, _, name in parts if kind == _CONTROLLER)
+
+
+def find_actor(actor_name: str) -> Any:
+    import ray
+
+    try:
+        return ray.get_actor(actor_name, namespace=NAMESPACE)
+    except ValueError:
+        return None
+
+
+def find_on_ray(name: str, timeout: float = 120.0) -> Endpoint | None:
+    """This process must be connected to Ray."""
+    import ray
+
+    if (controller := find_actor(controller_name(name))) is None:
+        return None
+    try:
+        return ray.get(controller.get_zmq_server_info.remote(), timeout=timeout).endpoint  # type: ignore[no-any-return]
+    except ray.exceptions.ActorDiedError:
+        return None
+    except ray.exceptions.GetTimeoutError:
+        raise Unreachable(f"the controller of {name!r} did not answer within {timeout:.0f} s") from None

@@ -1,0 +1,109 @@
+"""The Prometheus endpoint. It serves counts and names only, with a bounded number of labels."""
+
+import errno
+import itertools
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from transfer_queue.client.admin import Admin
+from transfer_queue.errors import ConfigError
+from transfer_queue.wire import reports as r
+from transfer_queue.wire.home import Home
+from transfer_queue.wire.info import join_address
+
+MOST_PARTITIONS = 20  # the largest; the totals cover the rest
+MOST_TASKS = 8
+_LABEL_LENGTH = 100
+
+
+def _gauge(name: str, text: str, labels: list[str], samples: Iterable[tuple[list[str], float]]) -> Metric:
+    family = GaugeMetricFamily(f"tq_{name}", text, labels=labels)
+    totals: dict[tuple[str, ...], float] = {}
+    for values, value in samples:  # long names may be cut to the same label
+        cut = tuple(label[:_LABEL_LENGTH] for label in values)
+        totals[cut] = totals.get(cut, 0) + value
+    for cut, total in totals.items():
+        family.add_metric(cut, total)
+    return family
+
+
+def _store_metrics(status: r.Status) -> Iterator[Metric]:
+    for name, text, value in (
+        ("healthy", "1 if every unit answers and no row or copy is missing", status.healthy),
+        ("partitions", "Partitions", status.partitions),
+        ("rows", "Rows", status.rows),
+        ("bytes", "Bytes of the rows' fields", status.bytes),
+        ("lost_rows", "Rows whose only copy was on a unit that died", status.lost_rows),
+        ("missing_units", "Units that died and have not come back", len(status.missing_units)),
+        ("clients", "Connected clients", status.controller.clients),
+        ("waiting_readers", "Calls that wait for rows", status.waiting_readers),
+        ("waiting_writers", "Puts that wait for room", status.waiting_writers),
+        ("longest_wait_seconds", "How long the oldest waiting call has waited", status.longest_wait),
+        ("journal_bytes", "Size of the controller's journal", status.controller.journal_bytes),
+    ):
+        yield _gauge(name, text, [], [([], value)])
+    for name, count in status.counters.items():
+        yield CounterMetricFamily(
+            f"tq_{name}", f"{name.replace('_', ' ').capitalize()} since the controller started", count
+        )
+    refused = status.controller.refused + sum(unit.refused for unit in status.units)
+    yield CounterMetricFamily("tq_refused", "Connections and messages that a server refused", refused)
+    latency = HistogramMetricFamily("tq_call_seconds", "Whole puts and gets, as clients time them", labels=["call"])
+    for call, seen in status.latency.items():
+        bounds = [*map(str, r.LATENCY_BUCKETS), "+Inf"]
+        latency.add_metric([call], list(zip(bounds, itertools.accumulate(seen.counts))), seen.seconds)
+    yield latency
+
+
+def _unit_metrics(units: list[r.UnitStatus]) -> Iterator[Metric]:
+    for name, attribute, text in (
+        ("unit_up", "alive", "1 if the unit answers"),
+        ("unit_capacity_bytes", "capacity", "The unit's share of its host's budget"),
+        ("unit_used_bytes", "used", "Memory that holds extents"),
+        ("unit_resident_bytes", "resident", "Memory in use or kept warm"),
+        ("unit_spilled_bytes", "spilled", "Extents on disk"),
+    ):
+        yield _gauge(name, text, ["unit"], (([unit.id], getattr(unit, attribute)) for unit in units))
+
+
+def _partition_metrics(partitions: list[r.PartitionSummary]) -> Iterator[Metric]:
+    shown = sorted(partitions, key=lambda summary: -summary.rows)[:MOST_PARTITIONS]
+    yield _gauge(
+        "partition_rows", "Rows of the largest partitions", ["partition"], (([p.partition], p.rows) for p in shown)
+    )
+    yield _gauge("partition_bytes", "Bytes of the same", ["partition"], (([p.partition], p.bytes) for p in shown))
+    backlogs = (
+        ([p.partition, task], rows) for p in shown for task, rows in itertools.islice(p.backlog.items(), MOST_TASKS)
+    )
+    yield _gauge("task_backlog_rows", "Rows that a task has not consumed", ["partition", "task"], backlogs)
+
+
+class MetricsEndpoint(Collector):
+    def __init__(self, admin: Admin, host: str, port: int, home: Home) -> None:
+        self._admin = admin
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        # After a restart it takes the port that it had, where Prometheus still looks.
+        for wanted in dict.fromkeys([port or home.load("metrics-port", int) or 0, port]):
+            try:
+                self._server = start_http_server(wanted, host, registry)[0]
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE or wanted == port:
+                    raise ConfigError(f"metrics.port {port} can't be used: {error}") from error
+        home.save("metrics-port", self._server.server_port)
+        self.address = join_address(host, self._server.server_port)
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._admin.status()
+        yield from _store_metrics(status)
+        yield from _unit_metrics(status.units)
+        yield from _partition_metrics(self._admin.partitions())
+
+    def stop(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()

@@ -1,0 +1,100 @@
+"""The servers as a config describes them. They need no Ray: an actor holds one, and so can any process."""
+
+import gc
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from transfer_queue.storage.server import UnitServer
+from transfer_queue.storage.shelf import UnitSettings
+from transfer_queue.wire.home import Home
+
+if TYPE_CHECKING:
+    from transfer_queue.config import Config
+
+# Ray kills workers at 95% of a node's memory, and its object store may take 30%.
+MEMORY_SHARE = 0.4
+
+
+def _die() -> None:
+    os._exit(1)  # whoever started this process starts it again
+
+
+def default_budget() -> int:
+    limits = [psutil.virtual_memory().total]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                path = Path("/sys/fs/cgroup", controllers, *folder.parts[1:], name)
+                if path.exists() and (text := path.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return int(min(limits) * MEMORY_SHARE)
+
+
+def unit_settings(config: "Config", name: str) -> UnitSettings:
+    """What depends on the unit's own host is left for `start_unit`."""
+    from transfer_queue.config import checked, parse_bytes
+
+    storage = checked(config).backend.storage
+    offload, budget = storage.ssd_offload, parse_bytes(storage.memory_per_host) if storage.memory_per_host else 0
+    spill_path = (offload.path or "") if offload.enabled else None
+    return UnitSettings(name, budget, storage.high_water, storage.keep_warm, None, spill_path, offload.threshold_bytes)
+
+
+def start_unit(
+    host: str, settings: UnitSettings, home: Home, on_orphaned: Callable[[], None] | None = None
+) -> UnitServer:
+    settings.budget = settings.budget or default_budget()
+    if settings.spill_path == "":
+        settings.spill_path = tempfile.gettempdir()
+    server = UnitServer(host, settings, home, on_orphaned)
+    server.start(_die)
+    gc.freeze()
+    return server
+
+
+class ControllerService:
+    """The controller's server, with the mover and the metrics endpoint that run beside it."""
+
+    def __init__(self, host: str, config: "Config", home: Home) -> None:
+        from transfer_queue.client.admin import Admin
+        from transfer_queue.client.mover import Mover
+        from transfer_queue.config import checked, make_sampler, published
+        from transfer_queue.controller.server import ControllerServer
+        from transfer_queue.controller.settings import ControllerSettings
+
+        typed = checked(config)
+        settings = ControllerSettings(
+            sampler=make_sampler(config["controller"]["sampler"]),
+            samplers={task: make_sampler(spec) for task, spec in typed.controller.samplers.items()},
+            polling_mode=typed.controller.polling_mode,
+            row_limit=typed.backend.storage.total_storage_size,
+            replicas=typed.backend.storage.replicas,
+            expected_rows=int(os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM") or 0),
+            unit_lost_after=typed.controller.unit_lost_after,
+            config=published(config),
+        )
+        self.server = ControllerServer(host, settings, home)
+        self.server.start(_die)
+        self.endpoint = self.server.endpoint
+        self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")
+        self._parts: list[Any] = [Mover(self.admin.connection, home.log)]
+        if typed.metrics.enabled:
+            from transfer_queue.cluster.metrics import MetricsEndpoint
+
+            self._parts.append(metrics := MetricsEndpoint(self.admin, host, typed.metrics.port, home))
+            self.server.metrics_endpoint = metrics.address
+        gc.freeze()  # keeps collections short
+
+    def stop(self) -> None:
+        for part in self._parts:
+            part.stop()
+        self.admin.close()
+        self.server.stop()

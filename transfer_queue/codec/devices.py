@@ -1,0 +1,67 @@
+"""A tensor's bytes, wherever they are."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from transfer_queue.errors import FieldError
+from transfer_queue.wire.buffers import Buffer
+
+
+class OnDevice:
+    """Copies go straight between the device and the arena, on the stream that was current when this was made."""
+
+    def __init__(self, data: torch.Tensor, stream: Any = None) -> None:
+        self.data = data
+        self._stream = stream or (torch.cuda.current_stream(data.device) if data.is_cuda else None)
+
+    def __len__(self) -> int:
+        return self.data.numel()
+
+    def __getitem__(self, where: slice) -> "OnDevice":
+        return OnDevice(self.data[where], self._stream)
+
+    def copy_to(self, target: memoryview) -> None:
+        self._copy(torch.frombuffer(target, dtype=torch.uint8), self.data)
+
+    def copy_from(self, source: memoryview) -> None:
+        self._copy(self.data, torch.frombuffer(source, dtype=torch.uint8))
+
+    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        # The copy may run on another thread than the caller's, whose modes and stream are its own.
+        with torch.inference_mode(), torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            target.copy_(source)
+
+
+class _Exposed:
+    """Lends a tensor's memory to numpy. `Tensor.numpy` would forbid resizing the caller's storage ever after."""
+
+    def __init__(self, tensor: torch.Tensor, size: int) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+def raw_bytes(tensor: torch.Tensor) -> Buffer:
+    """A dense tensor's values in row-major order, copied only if they don't lie that way."""
+    if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if not (size := tensor.nbytes):
+        return memoryview(bytearray())
+    if tensor.is_meta or not tensor.data_ptr():
+        raise FieldError(f"a {type(tensor).__name__} on {tensor.device} has no values of its own to store")
+    if tensor.is_cpu:
+        return np.asarray(_Exposed(tensor, size)).data
+    return OnDevice(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+
+
+def as_tensor(data: Buffer, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(data, OnDevice):
+        return data.data.view(dtype)
+    return torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype)

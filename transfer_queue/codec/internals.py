@@ -1,0 +1,30 @@
+"""The only uses of private parts of torch and tensordict. Each saves 10–50 µs, on every field or cell."""
+
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict
+from torch.nested._internal.nested_tensor import NestedTensor
+
+__all__ = ["NestedTensor", "jagged_parts", "make_jagged", "make_tensordict", "stack_values"]
+
+
+def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
+    """Values, offsets, lengths, and the axis of a row that is ragged."""
+    return tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx - 1
+
+
+def make_jagged(values: torch.Tensor, offsets: torch.Tensor, axis: int, shortest: int, longest: int) -> torch.Tensor:
+    cache = {"min_seqlen": torch.empty(shortest, 0), "max_seqlen": torch.empty(longest, 0)}
+    return NestedTensor(values, offsets, _ragged_idx=axis + 1, _metadata_cache=cache)
+
+
+def make_tensordict(columns: dict[str, Any], rows: int, device: torch.device | None) -> TensorDict:
+    return TensorDict._new_unsafe(columns, batch_size=torch.Size([rows]), device=device)
+
+
+def stack_values(stack: NonTensorStack) -> list[Any]:
+    members = stack.tensordicts
+    if len(stack.batch_size) == 1 and all(type(member) is NonTensorData for member in members):
+        return [member._non_tensordict["data"] for member in members]
+    return stack.tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,226 @@
+"""Settings: merging a user's over the defaults, and checking the result."""
+
+import copy
+import difflib
+import functools
+import importlib
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from transfer_queue import sampler as samplers
+from transfer_queue.client.settings import ClientSettings
+from transfer_queue.errors import ConfigError, InvalidRequest
+from transfer_queue.sampler.builtin import BuiltinSampler
+from transfer_queue.wire.info import Endpoint, ZMQServerInfo
+from transfer_queue.wire.limits import EXTENT_BYTES
+from transfer_queue.wire.messages import Member
+
+Config = dict[str, Any]
+Source = DictConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+_FREE_FORM = {"controller.sampler", "controller.samplers", "client.ragged_axis"}
+# Keys that TransferQueue has, or that verl passes, and that mean nothing here.
+_IGNORED = {
+    "enable", "metrics.endpoint", "controller.zmq_info", "backend.SimpleStorage.zmq_info",
+    "backend.SimpleStorage.ssd_offload.glibc_mmap_threshold_bytes",
+}  # fmt: skip
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_Positive = Annotated[int, Meta(ge=1)]
+
+
+class Offload(Struct):
+    enabled: bool
+    path: str | None
+    threshold_bytes: Annotated[int, Meta(ge=0)]
+
+
+class Storage(Struct):
+    num_data_storage_units: Annotated[int, Meta(ge=1, le=4096)]
+    total_storage_size: _Positive | None
+    required_node_resource: str | None
+    memory_per_host: _Positive | str | None
+    high_water: Annotated[float, Meta(gt=0, le=1)]
+    keep_warm: Annotated[float, Meta(ge=0)]
+    replicas: _Positive
+    ssd_offload: Offload
+
+
+class _Metrics(Struct):
+    enabled: bool
+    port: Annotated[int, Meta(ge=0, le=65535)]
+
+
+class _Controller(Struct):
+    samplers: dict[str, Any]
+    polling_mode: bool
+    unit_lost_after: Annotated[float, Meta(gt=0)]
+    state_dir: str | None
+
+
+class _Backend(Struct):
+    storage: Storage = msgspec.field(name="SimpleStorage")
+
+
+class Checked(Struct):
+    """The settings with their types."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=64)]
+    metrics: _Metrics
+    controller: _Controller
+    backend: _Backend
+
+
+@functools.cache
+def _packaged() -> Config:
+    return _plain(Path(__file__).with_name("config.yaml"))
+
+
+def resolve(conf: Source = None) -> Config:
+    """The defaults with these settings merged over them, checked."""
+    config = _merge(copy.deepcopy(_packaged()), {"name": name_of(conf), **_plain(conf)}, "")
+    if (backend := config["backend"]["storage_backend"]) != "SimpleStorage":
+        raise ConfigError(f"backend.storage_backend is {backend!r}, but the only backend is SimpleStorage")
+    storage = checked(config).backend.storage
+    ClientSettings.of(config, {})
+    if storage.replicas > storage.num_data_storage_units:
+        raise ConfigError(f"{storage.replicas} replicas need that many units, not {storage.num_data_storage_units}")
+    if storage.memory_per_host is not None:
+        parse_bytes(storage.memory_per_host)
+    for spec in (config["controller"]["sampler"], *config["controller"]["samplers"].values()):
+        make_sampler(spec)
+    return config
+
+
+def name_of(conf: Source = None, current: str | None = None) -> str:
+    given = conf.get("name") if isinstance(conf, Mapping) else _plain(conf).get("name")
+    return str(given or current or os.environ.get("TQCTL_NAME") or _packaged()["name"])
+
+
+def checked(config: Config) -> Checked:
+    try:
+        return msgspec.convert(config, Checked, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"a setting is wrong: {str(error).replace('$.', '')}") from None
+
+
+def with_server_infos(config: Config, controller: Endpoint, roster: Mapping[int, Member]) -> DictConfig:
+    """The effective config, from which a StreamingDataset or a client can be built."""
+    config = _plain(config)
+    config["controller"]["zmq_info"] = ZMQServerInfo(controller)
+    units = {member.endpoint.name: ZMQServerInfo(member.endpoint) for member in roster.values()}
+    config["backend"]["SimpleStorage"]["zmq_info"] = dict(sorted(units.items()))
+    return OmegaConf.create(config, flags={"allow_objects": True})
+
+
+def _plain(conf: Source) -> Config:
+    try:
+        if isinstance(conf, str | os.PathLike):
+            loaded = OmegaConf.load(os.fspath(conf))
+            if not isinstance(loaded, DictConfig):
+                raise ConfigError(f"{os.fspath(conf)} must hold a mapping of settings")
+            conf = loaded
+        if isinstance(conf, DictConfig):
+            return OmegaConf.to_container(conf, resolve=True)  # type: ignore[return-value]
+    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise ConfigError(f"the settings can't be read: {' '.join(str(error).split())}") from error
+    if conf is not None and not isinstance(conf, Mapping):
+        raise ConfigError(f"settings are a DictConfig, a dict or the path of a YAML file, not {type(conf).__name__}")
+    given: Mapping[Any, Any] = conf or {}
+    return {key: _plain(value) if isinstance(value, Mapping) else value for key, value in given.items()}
+
+
+def _merge(defaults: Config, given: Mapping[str, Any], prefix: str) -> Config:
+    known = list(defaults)
+    for key, value in given.items():
+        path = f"{prefix}{key}"
+        if key not in known:
+            _check_unknown(path, str(key), known, value)
+            defaults[key] = value
+        elif not isinstance(defaults[key], dict):
+            defaults[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        elif isinstance(value, Mapping):
+            defaults[key] = (
+                defaults[key] | dict(value) if path in _FREE_FORM else _merge(defaults[key], value, f"{path}.")
+            )
+        elif value is not None:
+            raise ConfigError(f"{path} is a group of settings, not {value!r}")
+    return defaults
+
+
+def _check_unknown(path: str, key: str, known: list[str], value: Any) -> None:
+    if path in _IGNORED:
+        return
+    by_lower = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(key.lower(), by_lower, n=1, cutoff=0.8):
+        raise ConfigError(f"unknown setting {path}; did you mean {path.removesuffix(key)}{by_lower[close[0]]}?")
+    if homes := [
+        full
+        for full in _paths(_packaged(), "")
+        if full.endswith(f".{path}") or (f".{full}".endswith(f".{key}") and "_" in key)
+    ]:
+        raise ConfigError(f"unknown setting {path}; did you mean {homes[0]}?")
+    is_other_backend = path == f"backend.{key}" and (value is None or isinstance(value, Mapping))
+    if not is_other_backend:
+        warnings.warn(f"unknown setting {path} is kept, but has no effect", stacklevel=2)
+
+
+def _paths(config: Config, prefix: str) -> list[str]:
+    nested = [_paths(value, f"{prefix}{key}.") for key, value in config.items() if isinstance(value, dict)]
+    return [f"{prefix}{key}" for key in config] + [path for paths in nested for path in paths]
+
+
+def parse_bytes(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(size).lower())
+    if match is None:
+        raise ConfigError(f"memory_per_host must be a size such as 512MiB or 64GiB, not {size!r}")
+    if (nbytes := int(float(match[1]) * _UNITS[match[2]])) < 2 * EXTENT_BYTES:
+        raise ConfigError(f"memory_per_host must be at least {2 * EXTENT_BYTES >> 20}MiB, not {size!r}")
+    return nbytes
+
+
+def make_sampler(spec: Any) -> samplers.BaseSampler:
+    arguments = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    made = arguments.pop("name", None)
+    if isinstance(made, str):
+        module, _, name = made.rpartition(".")
+        try:
+            made = getattr(importlib.import_module(module) if module else samplers, name)
+        except (ImportError, AttributeError) as error:
+            built_in = ", ".join(name for name in samplers.__all__ if name != "BaseSampler")
+            raise ConfigError(f"Could not find sampler {made}: {error}. Built in are {built_in}") from error
+    if isinstance(made, type) and issubclass(made, samplers.BaseSampler):
+        try:
+            made = made(**arguments)
+        except (TypeError, InvalidRequest) as error:
+            raise ConfigError(f"sampler {made.__name__}: {error}") from error
+    if not isinstance(made, samplers.BaseSampler):
+        raise ConfigError(f"a sampler must be a BaseSampler, its class or its name, not {spec!r}")
+    return made
+
+
+def published(config: Config) -> Config:
+    """The settings as any client is told them: samplers by name, and no server infos."""
+
+    def scrub(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: scrub(item) for key, item in value.items() if key != "zmq_info"}
+        kind = value if isinstance(value, type) else type(value)
+        if not issubclass(kind, samplers.BaseSampler):
+            return value
+        if getattr(samplers, kind.__name__, None) is not kind:
+            return f"{kind.__module__}.{kind.__qualname__}"
+        names = inspect.signature(kind).parameters if isinstance(value, BuiltinSampler) else ()
+        return {"name": kind.__name__, **{name: getattr(value, name) for name in names}} if names else kind.__name__
+
+    return scrub(config)  # type: ignore[no-any-return]

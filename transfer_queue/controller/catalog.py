@@ -1,0 +1,132 @@
+"""Which units exist, which extents they hold, and how much of each extent is still referred to."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+
+from transfer_queue.errors import ExtentsDropped
+from transfer_queue.wire.messages import Stored, UnitInfo
+
+_WASTE_WORTH_A_MOVE = 16 << 10
+
+
+class Extent(Struct, array_like=True, gc=False):
+    stored: Stored
+    span: tuple[int, int]  # only rows with ids in this range refer to it
+    live: int = 0  # bytes referred to; a shared value counts once per row
+
+
+class Unit(Struct):
+    serial: int
+    info: UnitInfo
+    draining: bool = False
+    nbytes: int = 0
+    extents: int = 0
+    doomed: set[int] = set()  # keys that it must free; kept until it confirms
+
+    @property
+    def name(self) -> str:
+        return self.info.endpoint.name
+
+
+class Catalog(Struct):
+    replicas: int
+    units: dict[int, Unit] = {}
+    extents: dict[int, Extent] = {}
+    id_of_key: dict[int, int] = {}
+    sparse: dict[int, float] = {}  # mostly dead extents, and since when
+    misplaced: set[int] = set()  # extents with too few copies, or one on a draining unit
+    retired: set[str] = set()  # tokens of units that were drained or replaced, and must not come back
+    missing: set[str] = set()  # names of units that died, until they return
+    next_extent: int = 0
+    next_unit: int = 0
+
+    def unit_named(self, name: str) -> Unit | None:
+        return next((unit for unit in self.units.values() if unit.name == name), None)
+
+    def check_storable(self, extents: Iterable[Stored]) -> None:
+        keys = set()
+        for stored in extents:
+            placed = stored.units and all(serial in self.units for serial in stored.units)
+            if (
+                not placed
+                or len(set(stored.units)) < len(stored.units)
+                or stored.key in self.id_of_key
+                or stored.key in keys
+            ):
+                raise ExtentsDropped("a unit went away between the write and the commit")
+            keys.add(stored.key)
+
+    def add(self, extents: Sequence[Stored], live: Mapping[int, int], span: tuple[int, int], now: float) -> None:
+        """Gives the extents the next ids. `live` says, by position, how much of each is referred to."""
+        for position, stored in enumerate(extents):
+            extent_id = self.id_of_key[stored.key] = self.next_extent + position
+            self.extents[extent_id] = Extent(stored, span)
+            for serial in stored.units:
+                self.units[serial].nbytes += stored.size
+                self.units[serial].extents += 1
+            if self._is_misplaced(stored):
+                self.misplaced.add(extent_id)
+            self._refer(extent_id, live.get(position, 0), now)
+        self.next_extent += len(extents)
+
+    def release(self, by_extent: Mapping[int, int], now: float) -> None:
+        for extent_id, size in by_extent.items():
+            self._refer(extent_id, -size, now)
+
+    def doom(self, stored: Stored) -> None:
+        for serial in stored.units:
+            if serial in self.units:
+                self.units[serial].doomed.add(stored.key)
+
+    def locations(self, extent_ids: Iterable[int]) -> dict[int, Stored]:
+        return {extent_id: self.extents[extent_id].stored for extent_id in extent_ids}
+
+    def add_unit(self, info: UnitInfo) -> None:
+        self.units[self.next_unit] = Unit(self.next_unit, info)
+        self.next_unit += 1
+        self.missing.discard(info.endpoint.name)
+
+    def remove_unit(self, serial: int) -> list[int]:
+        """Returns the extents that are left with no copy."""
+        del self.units[serial]
+        lost = []
+        for extent_id, extent in self.extents.items():
+            if serial in extent.stored.units:
+                extent.stored.units = tuple(other for other in extent.stored.units if other != serial)
+                if not extent.stored.units:
+                    lost.append(extent_id)
+        self.review_placement()
+        return lost
+
+    def review_placement(self) -> None:
+        self.misplaced = {key for key, extent in self.extents.items() if self._is_misplaced(extent.stored)}
+
+    def _is_misplaced(self, stored: Stored) -> bool:
+        return len(stored.units) < self.replicas or any(self.units[serial].draining for serial in stored.units)
+
+    def _refer(self, extent_id: int, change: int, now: float) -> None:
+        extent = self.extents[extent_id]
+        extent.live += change
+        stored = extent.stored
+        if extent.live:
+            if stored.size - extent.live >= max(extent.live, _WASTE_WORTH_A_MOVE):
+                self.sparse.setdefault(extent_id, now)
+            return
+        del self.extents[extent_id], self.id_of_key[stored.key]
+        self.sparse.pop(extent_id, None)
+        self.misplaced.discard(extent_id)
+        self.doom(stored)
+        for serial in stored.units:
+            self.units[serial].nbytes -= stored.size
+            self.units[serial].extents -= 1
+
+    def check_invariants(self, referred: Mapping[int, int]) -> None:
+        assert referred == {key: extent.live for key, extent in self.extents.items()}
+        assert self.id_of_key == {extent.stored.key: key for key, extent in self.extents.items()}
+        assert self.misplaced == {key for key, extent in self.extents.items() if self._is_misplaced(extent.stored)}
+        assert self.sparse.keys() <= self.extents.keys() and all(e.stored.units for e in self.extents.values())
+        for serial, unit in self.units.items():
+            held = [extent.stored for extent in self.extents.values() if serial in extent.stored.units]
+            assert (unit.nbytes, unit.extents) == (sum(stored.size for stored in held), len(held))
+            assert unit.doomed.isdisjoint(stored.key for stored in held)

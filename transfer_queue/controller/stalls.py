@@ -1,0 +1,76 @@
+"""Why a take can't be served, in words: the text of timeouts and of `tqctl why`."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from transfer_queue.controller.partition import SET_ASIDE, Partition
+from transfer_queue.controller.ready import ReadySet, Want
+from transfer_queue.controller.store import Store
+from transfer_queue.errors import EndOfStream, some
+from transfer_queue.wire.cells import Bools
+from transfer_queue.wire.reports import Cause, Stall
+
+
+class Stalls:
+    def __init__(self, store: Store, describe_client: Callable[[int], str]) -> None:
+        self._store, self._describe_client = store, describe_client
+
+    def of_take(self, want: Want) -> Stall:
+        partition, available = self._store.partitions.get(want.partition), 0
+        if partition is None:
+            causes = [Cause("too_few_rows", f"nothing has been put there; 0 rows have {some(want.fields)}")]
+        else:
+            ready = ReadySet.of(partition, want)
+            available, causes = ready.picker.available, list(self._causes(partition, ready, want))
+            if available >= want.count and not want.builtin:
+                causes.append(Cause("sampler", f"{type(want.sampler).__name__} chose none of them"))
+            elif available + sum(cause.rows for cause in causes) < want.count:
+                taken = int(partition.task(want.task).consumed(partition.live_slots()).sum())
+                causes.append(
+                    Cause("too_few_rows", f"the partition has {partition.rows:,} rows, {taken:,} of them consumed")
+                )
+        sentence = f"{want.task!r} wants {want.count:,} rows of {want.partition!r}; {available:,} are ready"
+        sentence += "".join(f", {cause.sentence}" for cause in causes)
+        return Stall(want.partition, "reader", want.task, None, 1, 0.0, sentence, causes)
+
+    def end_of_stream(self, want: Want) -> EndOfStream:
+        message = f"{want.partition!r} has no more rows for {want.task!r}"
+        if partition := self._store.partitions.get(want.partition):
+            causes = self._causes(partition, ReadySet.of(partition, want), want)
+            left = [f"{c.sentence} ({some(c.examples)})" for c in causes if c.kind not in ("filtered", "leased")]
+            message += f"{EndOfStream.LEFT_OUT}{'; '.join(left)}" if left else ""
+        return EndOfStream(message)
+
+    def _causes(self, partition: Partition, ready: ReadySet, want: Want) -> Iterator[Cause]:
+        cause = functools.partial(_cause, partition)
+        used, task = slice(partition.size), partition.task(want.task)
+        untaken = ready.untaken(used)
+        complete = untaken.copy()
+        for field in want.fields:
+            present = partition.columns[field].present(used) if field in partition.columns else np.zeros_like(untaken)
+            yield from cause("missing_field", untaken & ~present, f"lack {field!r}")
+            complete &= present
+        if want.where:
+            yield from cause("filtered", complete & ~ready.mask, f"are stale or otherwise fail where={want.where}")
+        stranded = np.zeros_like(untaken)
+        stranded[ready.picker.stranded()] = True
+        yield from cause("incomplete_group", stranded, "are in incomplete groups")
+        if (leased := ready.leased()).any():
+            oldest = int(task.state[used][leased].min())
+            lease = self._store.books.leases[oldest]
+            held = f"the oldest for {self._store.now - lease.since:,.0f} s by {self._describe_client(lease.client)}"
+            yield from cause("leased", leased, f"are under a lease, {held}")
+        set_aside = (task.state[used] == SET_ASIDE) & partition.alive[used]
+        yield from cause("set_aside", set_aside, "were set aside after repeated failures")
+        yield from self.losses(partition, partition.lost[used] & ~task.consumed(used))
+
+    @staticmethod
+    def losses(partition: Partition, lost: Bools) -> list[Cause]:
+        return _cause(partition, "lost", lost, f"were lost with {some(sorted(partition.lost_on))}")
+
+
+def _cause(partition: Partition, kind: str, mask: Bools, words: str) -> list[Cause]:
+    slots = mask.nonzero()[0]
+    return [Cause(kind, f"{len(slots):,} {words}", len(slots), partition.labels(slots[:5]))] if len(slots) else []

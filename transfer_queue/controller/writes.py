@@ -1,0 +1,99 @@
+"""Checks a commit and works out its effect, changing nothing, so that applying it cannot fail."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from transfer_queue.controller.partition import Partition
+from transfer_queue.errors import InvalidRequest, StorageKeyNotFoundError, some
+from transfer_queue.wire import cells as c
+from transfer_queue.wire import messages as m
+from transfer_queue.wire.cells import KIND, SIZE, Bools, Ints
+from transfer_queue.wire.limits import EXTENT_BITS
+
+_EMPTY = Partition("")
+
+
+@dataclass(slots=True)
+class Write:
+    partition: str
+    slots: Ints  # of distinct rows; applying fills in those of new rows
+    is_new: Bools
+    new_rows: int
+    new_keys: list[str] | None
+    columns: dict[str, tuple[Ints | None, Ints]]  # which of the rows get the field (None for all), and their cells
+    gets_field: Bools | slice
+    tags: list[m.Tag] | None
+    live: dict[int, int]
+
+
+def prepare(partitions: dict[str, Partition], commit: m.Commit) -> list[Write]:
+    if not commit.puts or len({put.rows.partition for put in commit.puts}) < len(commit.puts):
+        raise InvalidRequest("a commit must name each of its partitions once")
+    return [_prepare(partitions.get(put.rows.partition, _EMPTY), put, commit.extents) for put in commit.puts]
+
+
+def missing_rows(rows: m.Selection, found: Bools) -> StorageKeyNotFoundError:
+    if rows.keys is not None:
+        keys = list(dict.fromkeys(key for key, there in zip(rows.keys, found.tolist()) if not there))
+        return StorageKeyNotFoundError(f"keys not found in partition {rows.partition!r}: {some(keys)}")
+    ids = c.ints(rows.ids or b"")[~found].tolist()
+    return StorageKeyNotFoundError(f"rows not found in partition {rows.partition!r}, or cleared from it: {some(ids)}")
+
+
+def _prepare(partition: Partition, put: m.Put, extents: list[m.Stored]) -> Write:
+    rows, tags = put.rows, put.tags
+    slots, found = _resolve(partition, put)
+    columns = {field: c.unpack(packed) for field, packed in put.columns.items()}
+    if any(len(cells) != put.count for cells in columns.values()) or (tags is not None and len(tags) != put.count):
+        raise InvalidRequest(f"a put's fields and tags must each have {put.count} rows")
+    if rows.ids is not None and not (slots[1:] > slots[:-1]).all():
+        # A row that is named twice takes its last values.
+        kept = np.sort(len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1])
+        slots, found, columns = slots[kept], found[kept], {field: cells[kept] for field, cells in columns.items()}
+        tags = tags and [tags[position] for position in kept.tolist()]
+
+    written: dict[str, tuple[Ints | None, Ints]] = {}
+    for field, cells in columns.items():
+        if cells[:, KIND].all():
+            written[field] = None, cells.copy()
+        elif len(positions := cells[:, KIND].nonzero()[0]):
+            written[field] = positions, cells[positions]
+    gets_field: Bools | slice = slice(None)
+    if all(positions is not None for positions, _ in written.values()):
+        gets_field = np.zeros(len(slots), bool)
+        for some_rows, _ in written.values():
+            gets_field[some_rows] = True
+
+    new_keys = None if rows.keys is None else [key for key, there in zip(rows.keys, found.tolist()) if not there]
+    new_rows = len(slots) - int(np.count_nonzero(found))
+    live = _referred([cells for _, cells in written.values()], extents)
+    return Write(rows.partition, slots, ~found, new_rows, new_keys, written, gets_field, tags, live)
+
+
+def _resolve(partition: Partition, put: m.Put) -> tuple[Ints, Bools]:
+    rows = put.rows
+    if not put.count:
+        raise InvalidRequest("a put needs at least one row")
+    if rows.keys is None and rows.ids is None:
+        return np.zeros(put.count, np.int64), np.zeros(put.count, bool)
+    if rows.keys is not None and len(set(rows.keys)) < len(rows.keys):
+        repeated = [key for key, count in Counter(rows.keys).items() if count > 1]
+        raise InvalidRequest(f"Got duplicated keys in one put: {some(repeated)}")
+    slots, found = partition.select(rows)
+    if len(slots) != put.count:
+        raise InvalidRequest(f"the put has {put.count} rows, but names {len(slots)}")
+    if rows.keys is None and not found.all():
+        raise missing_rows(rows, found)
+    return slots, found
+
+
+def _referred(columns: list[Ints], extents: list[m.Stored]) -> dict[int, int]:
+    # Seen as unsigned, negative numbers are too large as well.
+    if any(cells[:, : SIZE + 1].view(np.uint64).max() > len(extents) << EXTENT_BITS for cells in columns):
+        raise InvalidRequest("a cell lies outside the put's extents")
+    live = c.bytes_by_extent(columns)
+    if max(live, default=-1) >= len(extents):
+        raise InvalidRequest("a cell lies outside the put's extents")
+    return live

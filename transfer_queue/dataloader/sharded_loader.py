@@ -1,0 +1,188 @@
+"""Several partitions, shared among data-parallel ranks."""
+
+import contextlib
+import inspect
+import itertools
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from tensordict import TensorDict
+
+from transfer_queue.client.api import AsyncTransferQueueClient, Lease, as_fields
+from transfer_queue.client.connection import as_name, as_names
+from transfer_queue.client.steps import Op, run
+from transfer_queue.dataloader.streaming_dataset import warn_of_rows_left_out
+from transfer_queue.errors import EndOfStream, InvalidRequest
+from transfer_queue.interface import get_client
+from transfer_queue.metadata import BatchMeta
+from transfer_queue.sampler.builtin import at_least
+from transfer_queue.wire import messages as m
+
+_STATE_VERSION = 1
+
+
+class ShardedLoader:
+    """Yields (TensorDict, BatchMeta). Ranks get disjoint rows, and the same number of steps from the same sources.
+
+    A batch is acknowledged when the next is asked for, so one that was in hand at a crash comes again. The meta's
+    `extra_info` has `source`, the partition, and `repeated`, which marks the rows that only fill a short step.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str] | str,
+        data_fields: Sequence[str],
+        batch_size: int,
+        task_name: str,
+        rank: int,
+        world_size: int,
+        weights: Sequence[float] | Mapping[str, float] | None = None,
+        cycle: bool = False,
+        prefetch: int = 2,
+        device: Any = None,
+        tail: Literal["pad", "drop"] = "pad",
+        *,
+        client: AsyncTransferQueueClient | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        """`batch_size` is per rank. `options` are those of `get_data`."""
+        names, world = as_names(sources, "source"), at_least(1, "world_size", world_size)
+        if not names or len(set(names)) < len(names):
+            raise InvalidRequest(f"sources must name at least one partition, each once, not {names}")
+        if at_least(0, "rank", rank) >= world:
+            raise InvalidRequest(f"rank {rank} is outside world_size {world}")
+        if tail not in ("pad", "drop"):
+            raise InvalidRequest(f"tail must be 'pad' or 'drop', not {tail!r}")
+        shares = [weights.get(name, 0) for name in names] if isinstance(weights, Mapping) else weights
+        if shares is not None and (len(shares) != len(names) or not all(0 < share < float("inf") for share in shares)):
+            raise InvalidRequest(f"weights must be one positive number for each source, not {weights}")
+        self._sharding = m.Sharding(
+            as_name(task_name, "task_name"),
+            names,
+            as_fields(data_fields),
+            at_least(1, "batch_size", batch_size),
+            world,
+            None if shares is None else list(map(float, shares)),
+            tail == "pad",
+        )
+        self._rank, self._cycle, self._prefetch = int(rank), cycle, at_least(0, "prefetch", prefetch)
+        self._client, self._timeout, self._options = client, timeout, {"device": device, **options}
+        self._position: tuple[int, int] | None = None  # the plan, and the next step to yield
+        self._passes = 0
+        self._first: int | None = None  # the step at which this loader's pass began
+        self._finished = False
+        self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
+
+    def __len__(self) -> int:
+        """The steps in one pass."""
+        iterating = (iterator := self._active()) and inspect.getgeneratorstate(iterator) == inspect.GEN_SUSPENDED
+        opened = self._open(resume=not (self._finished or iterating))
+        if opened.end is None:
+            raise TypeError("the length is not known until every source is sealed")
+        return opened.end - (opened.step if self._first is None or self._restarted(opened) else self._first)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch yielded. Any rank's serves for all, if they step together."""
+        if self._position is None:
+            self._begin()
+        assert self._position
+        plan, step = self._position
+        return {"version": _STATE_VERSION, "plan": plan, "step": step, "first": self._first, "passes": self._passes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != _STATE_VERSION:
+            raise InvalidRequest(f"the loader's state has version {state.get('version')}, not {_STATE_VERSION}")
+        self.close()
+        self._position, self._first, self._passes = (state["plan"], state["step"]), state["first"], state["passes"]
+        self._finished = False
+
+    def close(self) -> None:
+        """Ends an iteration in progress. What it had prefetched is handed out again."""
+        if iterator := self._active():
+            iterator.close()
+
+    def __iter__(self) -> Iterator[tuple[TensorDict, BatchMeta]]:
+        self.close()
+        iterator = self._iterate()
+        self._active = weakref.ref(iterator)  # weak, so that leaving a loop ends it
+        return iterator
+
+    def _iterate(self) -> Generator[tuple[TensorDict, BatchMeta], None, None]:
+        self._begin()
+        while True:
+            yield from self._one_pass()
+            opened = self._open()
+            if not self._cycle or opened.first == opened.step:
+                self._finished = True
+                return
+            self._position, self._first, self._passes = (opened.plan, opened.first), opened.first, self._passes + 1
+
+    def _restarted(self, opened: m.Opened) -> bool:
+        return self._position is None or opened.plan != self._position[0]
+
+    def _begin(self) -> None:
+        if self._finished:  # rows may have been added or reset since
+            self._position, self._first, self._finished = None, None, False
+        opened = self._open()
+        self._position = opened.plan, opened.step
+        self._first = opened.step if self._first is None else self._first
+
+    def _open(self, resume: bool = True) -> m.Opened:
+        """Resuming acknowledges the steps before the position, so it is not for while a batch is in hand."""
+        request = m.OpenShards(self._sharding, self._rank, self._position if resume else None)
+        return run((self._client or get_client()).connection.call(request, m.Opened, self._timeout))
+
+    def _one_pass(self) -> Iterator[tuple[TensorDict, BatchMeta]]:
+        assert self._position
+        client, (plan, first) = self._client or get_client(), self._position
+        requests = (m.TakeShard(self._sharding.task, plan, self._rank, step) for step in itertools.count(first))
+        fetches = (client.lease(request, self._timeout, **self._options) for request in requests)
+        with contextlib.closing(
+            _ahead(fetches, self._prefetch) if self._prefetch else (run(op) for op in fetches)
+        ) as leases:
+            try:
+                for step, lease in enumerate(leases, first + 1):
+                    self._position = plan, step
+                    try:
+                        yield lease.batch, lease.meta
+                    except BaseException:
+                        lease.give_back()
+                        raise
+                    run(lease.acknowledge())
+            except EndOfStream as end:
+                warn_of_rows_left_out(end)
+
+
+def _ahead(fetches: Iterator[Op[Lease]], depth: int) -> Generator[Lease, None, None]:
+    """Runs the fetches in order on another thread, at most `depth` ahead. Closing gives back what was not taken."""
+    results: queue.SimpleQueue[Lease | BaseException] = queue.SimpleQueue()
+    room, stop = threading.Semaphore(depth), Future[None]()
+
+    def fetch() -> None:
+        try:
+            while room.acquire() and not stop.done():
+                results.put(run(next(fetches), lambda: not stop.done(), stop))
+        except BaseException as error:  # noqa: BLE001 - raised in the consumer
+            results.put(error)
+
+    thread = threading.Thread(target=fetch, name="tq-prefetch", daemon=True)
+    thread.start()
+    try:
+        while isinstance(result := results.get(), Lease):
+            room.release()
+            yield result
+        raise result
+    finally:
+        stop.set_result(None)
+        room.release()
+        if not sys.is_finalizing() and thread is not threading.current_thread():
+            thread.join()
+        while not results.empty():
+            if isinstance(left := results.get(), Lease):
+                left.give_back()

@@ -1,0 +1,151 @@
+"""An iterable dataset over one partition."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from transfer_queue.client.api import TransferQueueClient
+from transfer_queue.client.steps import run
+from transfer_queue.codec.layouts import split_batch
+from transfer_queue.errors import EndOfStream, InvalidRequest, TimedOut, Unreachable
+from transfer_queue.metadata import BatchMeta
+from transfer_queue.sampler.builtin import at_least
+from transfer_queue.wire import messages as m
+
+Pair = tuple[Any, BatchMeta]
+
+# A hook may be waiting for something other than the store, so it is asked again at least this often.
+_HOOK_SECONDS = 0.5
+
+
+def warn_of_rows_left_out(end: EndOfStream) -> None:
+    if end.left_out:
+        warnings.warn(str(end), stacklevel=3)
+
+
+def chunk_batch_fn(batch: Any, batch_meta: BatchMeta, micro_batch_size: int = 1) -> list[Pair]:
+    """The default `process_batch_fn`."""
+    if batch_meta.size <= micro_batch_size:
+        return [(batch.copy(), batch_meta)]  # so that popping a field leaves the buffered batch whole
+    parts = [slice(at, at + micro_batch_size) for at in range(0, batch_meta.size, micro_batch_size)]
+    return list(zip(split_batch(batch, parts), (batch_meta[part] for part in parts)))
+
+
+class StreamingDataset(IterableDataset[Pair]):
+    """Yields (TensorDict, BatchMeta) micro-batches until the partition is sealed and has no more.
+
+    With `should_check_consumption_status` it also ends once the task has consumed every row. Fetched batches are
+    kept in `buffer`, for `reset`, until `step`. The position persists from one `iter()` to the next.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        batch_size: int,
+        micro_batch_size: int,
+        data_fields: Sequence[str],
+        partition_id: str,
+        task_name: str,
+        dp_rank: int,
+        should_check_consumption_status: bool = False,
+        fetch_batch_fn: Callable[..., tuple[Any, Any]] | None = None,
+        process_batch_fn: Callable[..., list[Pair]] | None = None,
+    ) -> None:
+        if not data_fields:
+            raise InvalidRequest(f"data_fields must be a list with at least one field name, got {data_fields}")
+        if micro_batch_size < 1:
+            raise InvalidRequest(f"micro_batch_size must be >= 1, got {micro_batch_size}")
+        self.config, self.data_fields, self.partition_id, self.task_name = config, data_fields, partition_id, task_name
+        self.batch_size, self.micro_batch_size = at_least(1, "batch_size", batch_size), micro_batch_size
+        self.dp_rank = at_least(0, "dp_rank", dp_rank)
+        self.should_check_consumption_status = should_check_consumption_status
+        self.fetch_batch_fn, self.process_batch_fn = fetch_batch_fn, process_batch_fn or chunk_batch_fn
+        self.sampling_config: dict[str, Any] = {
+            "dp_rank": dp_rank,
+            "task_name": task_name,
+            "partition_id": partition_id,
+        }
+        self.buffer: list[Pair] = []
+        self.batch_index = 0
+        self._unsent: list[Pair] = []  # the rest of the batch in hand, last first
+        self._client: TransferQueueClient | None = None
+
+    def __iter__(self) -> Iterator[Pair]:
+        while True:
+            while self._unsent:
+                yield self._unsent.pop()
+            if self.batch_index == len(self.buffer):
+                try:
+                    self.buffer.append(self._fetch())
+                except EndOfStream as end:
+                    return warn_of_rows_left_out(end)
+            batch, meta = self.buffer[self.batch_index]
+            self._unsent = list(self.process_batch_fn(batch, meta, micro_batch_size=self.micro_batch_size))[::-1]
+            self.batch_index += 1
+
+    def reset(self) -> None:
+        """Starts again from the first batch fetched."""
+        self.batch_index, self._unsent = 0, []
+
+    def step(self, partition_id: str) -> None:
+        """Drops what has been fetched, and moves on to this partition."""
+        self.partition_id = self.sampling_config["partition_id"] = partition_id
+        self.buffer = []
+        self.reset()
+
+    @property
+    def client(self) -> TransferQueueClient:
+        if self._client is None:
+            settings: Mapping[str, Any] = self.config.get("client") or {}
+            info = self.config["controller"]["zmq_info"]
+            self._client = TransferQueueClient(f"{self.task_name} rank {self.dp_rank}", info, **settings)
+        return self._client
+
+    def _fetch(self) -> Pair:
+        # DataLoader workers each have a copy of this dataset, and must not ask for the same shared batch.
+        worker = get_worker_info()
+        index = self.batch_index * worker.num_workers + worker.id if worker else self.batch_index
+        while True:
+            try:
+                return self._ask_hook(index) if self.fetch_batch_fn else self._take(index)
+            except _NothingYet:
+                continue
+
+    def _take(self, index: int) -> Pair:
+        client, config = self.client, {**self.sampling_config, "batch_index": index}
+        take = client.describe_take(self.data_fields, self.batch_size, self.partition_id, self.task_name, config, None)
+        take.wait, take.until_consumed = True, self.should_check_consumption_status
+        try:
+            meta = run(client.take(take, None))
+        except Unreachable:
+            raise
+        except TimedOut:  # the stream is idle, not broken
+            raise _NothingYet from None
+        return client.get_data(meta), meta
+
+    def _ask_hook(self, index: int) -> Pair:
+        assert self.fetch_batch_fn
+        client = self.client
+        batch, meta = self.fetch_batch_fn(
+            tq_client=client,
+            data_fields=self.data_fields,
+            batch_size=self.batch_size,
+            partition_id=self.partition_id,
+            task_name=self.task_name,
+            sampling_config=dict(self.sampling_config),
+            batch_index=index,
+        )
+        if batch is not None:
+            return batch, meta
+        if self.should_check_consumption_status and client.check_consumption_status(self.task_name, self.partition_id):
+            raise EndOfStream
+        with contextlib.suppress(TimedOut):
+            run(client.connection.call(m.AwaitChange(self.partition_id, list(self.data_fields)), None, _HOOK_SECONDS))
+        raise _NothingYet
+
+
+class _NothingYet(Exception):
+    pass

@@ -1,0 +1,138 @@
+"""Starting or attaching to a deployment, and the process's one client."""
+
+import atexit
+import math
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from transfer_queue import config as configs
+from transfer_queue.client import checkpoint
+from transfer_queue.client.admin import Admin
+from transfer_queue.cluster import discovery
+from transfer_queue.errors import NotInitialized
+from transfer_queue.wire.info import ZMQServerInfo
+
+if TYPE_CHECKING:
+    from transfer_queue.client.api import TransferQueueClient
+    from transfer_queue.cluster.deployment import Deployment
+
+
+@dataclass
+class _Attachment:
+    client: "TransferQueueClient"
+    config: configs.Config
+    on_ray: bool
+
+
+_attached: _Attachment | None = None
+_started: "list[tuple[int, Deployment]]" = []  # with the process that owns each; strong, or Ray would end the actors
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def init(conf: configs.Source = None) -> DictConfig:
+    """Attaches to the deployment, ignoring `conf`, or else starts it. Returns the effective config."""
+    global _attached
+    with _lock:
+        if _attached is None or not _still_serves(_attached, conf):
+            if _attached is not None:
+                _attached.client.close()
+            _attached = None
+            _attached = _attach(conf)
+        client = _attached.client
+        return configs.with_server_infos(
+            _attached.config, client.controller_info.endpoint, client.connection.session.roster
+        )
+
+
+def _still_serves(attached: _Attachment, conf: configs.Source) -> bool:
+    connection = attached.client.connection
+    if (
+        connection.closed
+        or connection.session.ended
+        or configs.name_of(conf, attached.config["name"]) != attached.config["name"]
+    ):
+        return False
+    if attached.on_ray and discovery.is_on_ray():  # `ray.kill` returns before the process has gone
+        current = discovery.find_on_ray(attached.config["name"])
+        return current is not None and current.token == connection.controller.token
+    return discovery.answers(connection.controller)
+
+
+def _attach(conf: configs.Source) -> _Attachment:
+    name, config = configs.name_of(conf), None
+    controller = None if discovery.is_on_ray() else discovery.find_recorded(name)
+    on_ray = controller is None
+    while controller is None:
+        from transfer_queue.cluster import deployment
+
+        deployment.connect_ray()
+        if (controller := discovery.find_on_ray(name)) is None:
+            wanted = configs.resolve(conf)
+            if started := deployment.start(wanted, detached=False):  # else another process won the race
+                _started.append((os.getpid(), started))
+                atexit.unregister(close)
+                atexit.register(close)  # last, so that it runs before Ray's own shutdown
+                controller, config = started.endpoint, wanted
+
+    from transfer_queue.client.api import TransferQueueClient
+
+    client = TransferQueueClient(f"client-{os.getpid()}", ZMQServerInfo(controller))
+    del client.connection.overrides["layout"]
+    Admin.of(client.connection).await_units([])
+    return _Attachment(client, config or client.connection.session.config, on_ray)
+
+
+def close() -> None:
+    """Ends the deployment if this process started it; otherwise only detaches."""
+    global _attached
+    with _lock:
+        attached, _attached = _attached, None
+        if attached is not None:
+            attached.client.close()
+        while _started:
+            owner, deployment = _started.pop()
+            if owner == os.getpid():
+                deployment.stop()
+
+
+def get_client() -> "TransferQueueClient":
+    if _attached is None:
+        raise NotInitialized("Please initialize the TransferQueue first by calling `tq.init()`!")
+    return _attached.client
+
+
+def get_metrics_endpoint() -> str | None:
+    """Where Prometheus can scrape, as "host:port"; None if metrics are off or `init` has not been called."""
+    return None if _attached is None else Admin.of(_attached.client.connection).status().controller.metrics_endpoint
+
+
+def save_checkpoint(
+    checkpoint_dir: str | os.PathLike[str],
+    *,
+    include_storage: bool = True,
+    metadata: Mapping[str, Any] | None = None,
+    timeout: float = math.inf,
+    progress: checkpoint.Progress | None = None,
+) -> None:
+    """Saves one instant's rows, tags, consumption and sampler state. The rows are saved whatever `include_storage`."""
+    checkpoint.save(get_client().connection, checkpoint_dir, metadata, timeout, progress)
+
+
+def load_checkpoint(
+    checkpoint_dir: str | os.PathLike[str], *, timeout: float = math.inf, progress: checkpoint.Progress | None = None
+) -> None:
+    """Replaces the store's contents, once the whole checkpoint has been checked."""
+    checkpoint.load(get_client().connection, checkpoint_dir, timeout, progress)

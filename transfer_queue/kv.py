@@ -1,0 +1,182 @@
+"""The key-value calls, on the client that `init` made. Each is also offered as `async_…`."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensordict import TensorDict
+
+from transfer_queue.client.access import Described, Target
+from transfer_queue.client.api import Where, as_fields, as_keys, encode
+from transfer_queue.client.connection import as_name, as_names
+from transfer_queue.client.loop import awaitable, both
+from transfer_queue.client.steps import Op, Point, blocking
+from transfer_queue.codec.batch import Batch
+from transfer_queue.codec.tensors import DataParser, row_as_columns
+from transfer_queue.errors import FieldError, InvalidRequest, WrongType, some
+from transfer_queue.interface import get_client
+from transfer_queue.metadata import KVBatchMeta
+from transfer_queue.wire import cells as c
+from transfer_queue.wire import messages as m
+from transfer_queue.wire.values import wrap_tags, wrap_where
+
+Tag = Mapping[Any, Any]
+
+
+def _kv_put(
+    key: str,
+    partition_id: str,
+    fields: Any = None,
+    tag: Tag | None = None,
+    data_parser: DataParser | None = None,
+    *,
+    timeout: float | None = None,
+) -> Op[KVBatchMeta]:
+    """Adds or replaces fields of one row, and merges its tag. `fields` is a dict of values or a one-row TensorDict."""
+    if isinstance(fields, Mapping) and not hasattr(fields, "batch_size"):
+        fields = row_as_columns(fields)
+    return _kv_batch_put([key], partition_id, fields, None if tag is None else [tag], data_parser, timeout=timeout)
+
+
+def _kv_batch_put(
+    keys: Sequence[str],
+    partition_id: str,
+    fields: Any = None,
+    tags: Sequence[Tag] | None = None,
+    data_parser: DataParser | None = None,
+    *,
+    timeout: float | None = None,
+) -> Op[KVBatchMeta]:
+    """Adds or replaces fields of these rows, and merges their tags, all at once."""
+    keys, partition = as_keys(keys), as_name(partition_id, "partition_id")
+    if data_parser is not None or len(keys) > 64:
+        yield Point.ALONE
+    access, timeout = get_client().connection.open(timeout)
+    if fields is None and tags is None:
+        raise InvalidRequest("Please provide at least one parameter of fields or tag.")
+    if len(keys) > 1 and len(set(keys)) < len(keys):
+        raise InvalidRequest(f"Got duplicated keys: {some([key for key, count in Counter(keys).items() if count > 1])}")
+    batch = Batch(len(keys), {}) if fields is None else encode(fields, data_parser, len(keys))
+    if batch.size != len(keys):
+        raise InvalidRequest(
+            f"`keys` with length {len(keys)} does not match the `fields` TensorDict with batch_size {batch.size}"
+        )
+    if tags is not None:
+        if len(tags) != len(keys):
+            raise InvalidRequest(f"keys with length {len(keys)} does not match length of tags {len(tags)}")
+        batch.tags = wrap_tags(tags)
+    batch.keys = keys
+    written = yield from access.put_rows(partition, batch, timeout)
+    common = sorted(field for field, present in written.fields.items() if present is None or 0 not in present)
+    merged = written.tags or tags or [None] * len(keys)
+    return KVBatchMeta(keys, [tag or {} for tag in merged], partition, common)  # type: ignore[misc]
+
+
+def _kv_batch_get(
+    keys: Sequence[str] | str,
+    partition_id: str,
+    select_fields: Sequence[str] | str | None = None,
+    *,
+    strict: bool = False,
+    layout: str | None = None,
+    padding_value: float | None = None,
+    device: Any = None,
+    timeout: float | None = None,
+) -> Op[TensorDict]:
+    """These rows, in this order, with the selected fields that all of them have.
+
+    Leaving out a field that some rows do have warns; with `strict`, any absence is an error.
+    """
+    client = get_client()
+    access, timeout = client.connection.open(timeout)
+    decoder = client.decoder(access, layout, padding_value, device)
+    names, partition = as_keys(keys), as_name(partition_id, "partition_id")
+    selected = None if select_fields is None else as_fields(select_fields)
+    left_out: dict[str, str] = {}
+
+    def complete(described: Described) -> Described:
+        left_out.clear()
+        kept = {}
+        for field in described if selected is None else selected:
+            present = described[field][0][:, c.KIND] if field in described else c.NOTHING
+            if len(present) and present.all():
+                kept[field] = described[field]
+            elif present.any() or (strict and selected is not None):
+                lacking = [key for key, kind in zip(names, present.tolist()) if not kind] or names
+                left_out[field] = f"field {field!r} is not in keys {some(lacking)} of {partition!r}"
+        if strict and left_out:
+            raise FieldError("; ".join(left_out.values()))
+        return kept
+
+    target = Target([m.Selection(partition, names)])
+    batch = yield from access.get(target, selected, timeout, complete, decoder.allocate)
+    if not batch.columns and not (yield from client._kv_retrieve_meta(names, partition, timeout=timeout)).field_schema:
+        detail = (
+            "; ".join(left_out.values())
+            or f"keys {some(names)} of {partition!r} share no field of {selected or 'any name'}"
+        )
+        raise FieldError(f"Some fields are not ready in all the requested keys: {detail}")
+    for reason in left_out.values():
+        warnings.warn(f"{reason}, so it is left out of the result", stacklevel=4)
+    return decoder.decode(batch)
+
+
+def _kv_batch_get_by_meta(
+    meta: KVBatchMeta, select_fields: Sequence[str] | str | None = None, **options: Any
+) -> Op[TensorDict]:
+    """Reads the meta's keys and fields, or some of those fields. `options` are those of `kv_batch_get`."""
+    if not isinstance(meta, KVBatchMeta):
+        raise WrongType(f"meta must be a KVBatchMeta, not {type(meta).__name__}")
+    if meta.partition_id is None:
+        raise InvalidRequest("Must provide partition_id in the input KVBatchMeta.")
+    fields = meta.fields if select_fields is None else as_fields(select_fields)
+    if unknown := [field for field in fields or () if field not in (meta.fields or ())]:
+        raise FieldError(
+            f"Some fields assigned in select_fields not found in the metadata: {some(unknown)}; it has {meta.fields}"
+        )
+    return _kv_batch_get(meta.keys, meta.partition_id, fields, **options)
+
+
+def _kv_list(partition_id: str | None = None, **options: Any) -> Op[dict[str, dict[str, dict[Any, Any]]]]:
+    """`{partition: {key: tag}}`, oldest key first. It takes `where=`, `prefix=`, `limit=` and `timeout=`."""
+    return get_client()._kv_list(partition_id, **options)
+
+
+def _kv_clear(
+    keys: Sequence[str] | str | None = None,
+    partition_id: str | None = None,
+    *,
+    where: Where = None,
+    timeout: float | None = None,
+) -> Op[None]:
+    """Removes these keys, those of them that match `where`, or with no keys all rows that match."""
+    if keys is None and not where:
+        raise InvalidRequest("kv_clear needs keys or a where; clear_partition removes everything")
+    rows = m.Selection(as_name(partition_id, "partition_id"), None if keys is None else as_names(keys, "key"))
+    yield from get_client().connection.call(m.Clear([rows], wrap_where(where)), m.Amount, timeout)
+
+
+def _kv_wait(
+    keys: Sequence[str] | str,
+    partition_id: str,
+    fields: Sequence[str] | str | None = None,
+    where: Where = None,
+    *,
+    timeout: float | None = None,
+) -> Op[KVBatchMeta]:
+    """Waits until all these keys exist, have the fields, and have tags that match."""
+    names, partition = list(dict.fromkeys(as_keys(keys))), as_name(partition_id, "partition_id")
+    request = m.AwaitRows(partition, names, as_fields(fields or []), wrap_where(where))
+    rows: m.Rows = yield from get_client().connection.call(request, m.Rows, timeout)
+    common = sorted(field for field, cells in rows.columns.items() if c.unpack(cells)[:, c.KIND].all())
+    return KVBatchMeta(names, [tag or {} for tag in rows.tags or ()], partition, common)
+
+
+kv_put, async_kv_put = blocking(_kv_put), awaitable(_kv_put, merge=True)
+kv_batch_put, async_kv_batch_put = blocking(_kv_batch_put), awaitable(_kv_batch_put, merge=True)
+kv_batch_get, async_kv_batch_get = both(_kv_batch_get)
+kv_batch_get_by_meta, async_kv_batch_get_by_meta = both(_kv_batch_get_by_meta)
+kv_list, async_kv_list = both(_kv_list)
+kv_clear, async_kv_clear = both(_kv_clear)
+kv_wait, async_kv_wait = both(_kv_wait)

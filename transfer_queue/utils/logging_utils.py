@@ -1,0 +1,9 @@
+import logging
+import os
+
+
+def get_logger(name: str | None = None, default_level: str = "WARNING") -> logging.Logger:
+    """A logger at the level that TQ_LOGGING_LEVEL names."""
+    logger = logging.getLogger(name)
+    logger.setLevel(os.environ.get("TQ_LOGGING_LEVEL", default_level).upper())
+    return logger

@@ -174,7 +174,8 @@ class TaggedGroups(Oldest):
         groups = set(self._labels(marked.nonzero()[0])) - {None}
         if not groups:
             return marked
-        return marked | np.fromiter(map(groups.__contains__, self._labels(np.arange(len(marked)))), bool)
+        in_group: Bools = np.fromiter(map(groups.__contains__, self._labels(np.arange(len(marked)))), bool)
+        return marked | in_group
 
     def stranded(self) -> Ints:
         return np.setdiff1d(self.ready.mask.nonzero()[0], self._best(self._available), assume_unique=True)

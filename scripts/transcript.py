@@ -68,6 +68,11 @@ def record(label: str, call: Callable[[], Any], promised: type[Exception] = Valu
     return result
 
 
+def by_id(meta: Any) -> Any:
+    """TransferQueue lists a partition's rows in no particular order."""
+    return meta.select_samples(sorted(range(len(meta)), key=meta.global_indexes.__getitem__))
+
+
 def batch_of(**columns: Any) -> TensorDict:
     return TensorDict(columns, batch_size=[len(next(iter(columns.values())))])
 
@@ -175,7 +180,7 @@ class RowPlayer(Player):
         if any(fields[0] in meta.field_names for meta in self.held[partition]):
             self.call(self.client, "get_production_status", fields, partition)
             self.call(self.client, "check_production_status", fields, partition)
-            self.call(self.client, "get_meta", fields, 1, partition, mode="force_fetch")
+            record(f"force_fetch{fields}", lambda: by_id(self.client.get_meta(fields, 1, partition, "force_fetch")))
 
     def reset(self, partition: str) -> None:
         self.call(self.client, "reset_consumption", partition, self.rng.choice([None, *TASKS]))

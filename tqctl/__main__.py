@@ -1,0 +1,3 @@
+from tqctl.app import main
+
+main()

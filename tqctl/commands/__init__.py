@@ -1,0 +1,1 @@
+"""A file for each command. A command gets a typed result, and hands it to `printer.show` with its view."""

@@ -1,0 +1,257 @@
+"""Ray on this machine: finding the clusters that run here, connecting to one, and starting and ending one of our own.
+
+Whoever reaches Ray gets a deployment's token, so a Ray of our own demands Ray's token. Its address is a loopback one,
+and the store listens only there. It is not 127.0.0.1, because Ray's clients swap that for the machine's outer address.
+"""
+
+import contextlib
+import importlib.metadata
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from transfer_queue.cluster.discovery import LocalRay, home, is_listening
+from transfer_queue.errors import InvalidRequest, Refused, TimedOut, TransferQueueError, Unreachable
+
+WORKER_RESOURCE = "tq_worker"  # only a throwaway cluster's second node has it
+
+_OWNER = "TQCTL_RAY_OWNER"  # in the environment of every Ray that we start: the home that it belongs to
+_THROWAWAY = "throwaway"
+_WITH_TOKEN, _WITHOUT_TOKEN = "127.0.0.2", "127.0.0.1"
+_HOST_SETTINGS = {
+    _WITH_TOKEN: {"RAY_AUTH_MODE": "token"},
+    _WITHOUT_TOKEN: {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},  # makes Ray keep to 127.0.0.1 on any system
+}
+_RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+_START_SECONDS, _ANSWER_SECONDS, _END_SECONDS = 120.0, 5.0, 10.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+
+
+@dataclass
+class Cluster:
+    address: str
+    ours: LocalRay | None = None  # if `start` began it, under this TQCTL_HOME
+
+
+# Finding
+
+
+def running() -> list[Cluster]:
+    """The clusters that this user has a node of here, newest first. With RAY_TMPDIR, only those under it."""
+    clusters: dict[str, Cluster] = {}
+    raylets = [process for process in psutil.process_iter(["name", "create_time"]) if process.info["name"] == "raylet"]
+    for raylet in sorted(raylets, key=lambda process: -process.info["create_time"]):
+        with contextlib.suppress(psutil.Error, OSError):  # it has just ended, or is another user's
+            if cluster := _cluster_of(raylet):
+                clusters.setdefault(cluster.address, cluster)
+    return list(clusters.values())
+
+
+def _cluster_of(raylet: psutil.Process) -> Cluster | None:
+    flags = dict(word.partition("=")[::2] for word in raylet.cmdline())
+    owner, folder = raylet.environ().get(_OWNER), Path(flags.get("--temp_dir", "/"))
+    if raylet.uids().real != os.getuid() or _network(raylet.pid) != _network(os.getpid()) or owner == _THROWAWAY:
+        return None
+    if "--gcs-address" not in flags or not folder.is_relative_to(os.environ.get("RAY_TMPDIR", "/")):
+        return None
+    leader = os.getsid(raylet.pid)
+    ours = LocalRay(leader, psutil.Process(leader).create_time()) if owner == str(home().resolve()) else None
+    return Cluster(flags["--gcs-address"], ours)
+
+
+def _network(pid: int) -> str:
+    return os.readlink(f"/proc/{pid}/ns/net") if sys.platform == "linux" else ""
+
+
+def current_address() -> str | None:
+    """The cluster that a plain `ray.init()` would join, if it is up."""
+    address = _read(_pointer(os.environ))
+    return address if is_listening(address) else None
+
+
+def _pointer(environment: Mapping[str, str]) -> Path:
+    temporary = environment.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    return Path(environment.get("RAY_TMPDIR", temporary), "ray", "ray_current_cluster")
+
+
+def _read(pointer: Path) -> str:
+    return pointer.read_text().strip() if pointer.exists() else ""
+
+
+# Connecting
+
+
+def responds(address: str) -> bool:
+    """Ray itself would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdigit() and int(port) < 1 << 16) or "/" in host:
+        raise InvalidRequest(f"a Ray address is HOST:PORT, of the head node, not {address!r}")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS) as connection:
+            connection.sendall(_HTTP2_GREETING)
+            return connection.recv(4)[3:] == b"\x04"  # a gRPC server's first frame is its settings
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Joins the cluster as a driver for the length of the block, in which `sys.stdout` leads nowhere."""
+    if not responds(address):
+        raise Unreachable(f"no Ray cluster answers at {address}")
+    if address.startswith(f"{_WITH_TOKEN}:") or any(found.ours and found.address == address for found in running()):
+        os.environ.update(_HOST_SETTINGS[address.rpartition(":")[0]])
+    import ray
+
+    with _without_rays_messages():
+        try:
+            ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
+        except (ray.exceptions.RayError, ConnectionError, RuntimeError) as error:
+            kind = Refused if "Authentication" in type(error).__name__ else Unreachable
+            raise kind(f"could not join the Ray cluster at {address}: {str(error).strip().splitlines()[0]}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _without_rays_messages() -> Iterator[None]:
+    """Ray's C++ writes to descriptor 2, and its Python prints the cluster's errors, whatever the log level."""
+    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w", buffering=1, errors="backslashreplace") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            with contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(stderr), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="ray")
+                yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
+# Starting and ending
+
+
+def start() -> Cluster:
+    """Starts a one-node cluster that outlives this process. `end` ends it."""
+    return _start_head({**os.environ, _OWNER: str(home().resolve())}, [])
+
+
+@contextlib.contextmanager
+def throwaway(
+    second_node: bool = False, options: Sequence[str] = (), environment: Mapping[str, str] | None = None
+) -> Iterator[str]:
+    """A cluster that no other program finds, with this process connected to its head. Gives its address.
+
+    `options` go to each node's `ray start`, and `environment` to its processes.
+    """
+    with contextlib.ExitStack() as stack:
+        # Ray's sockets lie in here, and their paths may have only about 100 characters.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tq-", dir="/tmp", ignore_cleanup_errors=True))
+        settings = {**os.environ, **(environment or {}), _OWNER: _THROWAWAY, "RAY_TMPDIR": folder}
+        head = _start_head(settings, options)
+        stack.callback(end, head)
+        stack.enter_context(connected(head.address))
+        if second_node:
+            _pointer(settings).unlink()
+            joining = [f"--address={head.address}", f"--resources={json.dumps({WORKER_RESOURCE: 1})}"]
+            stack.callback(end, _start_node(head.address.rpartition(":")[0], settings, [*joining, *options]))
+        yield head.address
+
+
+def _start_head(environment: dict[str, str], options: Sequence[str]) -> Cluster:
+    version = tuple(map(int, importlib.metadata.version("ray").split(".")[:2]))
+    has_token = sys.platform == "linux" and version >= (2, 52) and environment.get("RAY_AUTH_MODE") != "disabled"
+    given = environment.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
+    if has_token and not given and not Path.home().joinpath(".ray", "auth_token").exists():
+        command, settings = [*_RAY, "get-auth-token", "--generate"], environment | _HOST_SETTINGS[_WITH_TOKEN]
+        subprocess.run(command, env=settings, capture_output=True)  # if it fails, `ray start` says why
+    head = ["--head", "--port=0", "--include-dashboard=false", "--no-monitor", *options]
+    return _start_node(_WITH_TOKEN if has_token else _WITHOUT_TOKEN, environment, head)
+
+
+def _start_node(host: str, environment: dict[str, str], options: Sequence[str]) -> Cluster:
+    environment = {key: value for key, value in environment.items() if key not in ("RAY_ADDRESS", "TQCTL_NAME")}
+    environment |= {**_HOST_SETTINGS[host], "PYTHONUNBUFFERED": "1"}
+    command = [*_RAY, "start", "--block", "--disable-usage-stats", f"--node-ip-address={host}", *options]
+    pointer, started = _pointer(environment), time.time()
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
+        cluster = Cluster("", LocalRay(process.pid, psutil.Process(process.pid).create_time()))
+        try:
+            _await_start(process, log, pointer, started)
+            cluster.address = _read(pointer)
+        except BaseException:
+            end(cluster)
+            raise
+    process.returncode = 0  # `end` waits for it, or whoever inherits it does
+    return cluster
+
+
+def _await_start(process: "subprocess.Popen[bytes]", log: IO[bytes], pointer: Path, started: float) -> None:
+    """The last thing that `ray start` does is to write down the cluster's address."""
+    while not (_read(pointer) and pointer.stat().st_mtime >= started):
+        if process.poll() is not None:
+            log.seek(0)
+            lines = log.read().decode(errors="replace").strip().splitlines() or ["no message"]
+            raise TransferQueueError(f"Ray did not start: {lines[-1]}")
+        if time.time() > started + _START_SECONDS:
+            raise TimedOut(f"Ray did not start within {_START_SECONDS:.0f} s")
+        time.sleep(0.05)
+
+
+def is_sound(ours: LocalRay) -> bool:
+    """False if the Ray has died, even in part, or is stopped."""
+    awake = set()
+    for process in _members(ours):
+        with contextlib.suppress(psutil.Error):
+            if process.status() != psutil.STATUS_STOPPED:
+                awake.add(process.name())
+    return {"raylet", "gcs_server"} <= awake
+
+
+def end(cluster: Cluster) -> None:
+    """Kills the processes of a Ray that we started, whatever state they are in, and no others."""
+    assert cluster.ours
+    pointers, deadline = {_pointer(os.environ)}, time.monotonic() + _END_SECONDS
+    while members := _members(cluster.ours):
+        for process in members:
+            with contextlib.suppress(psutil.Error):
+                pointers.add(_pointer(process.environ()))
+                process.kill()
+        if time.monotonic() > deadline:
+            raise TimedOut(f"Ray's process {members[0].pid} did not end within {_END_SECONDS:.0f} s")
+        time.sleep(0.02)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(cluster.ours.pid, os.WNOHANG)
+    for pointer in pointers:
+        if cluster.address and _read(pointer) == cluster.address:
+            pointer.unlink(missing_ok=True)
+
+
+def _members(ours: LocalRay) -> list[psutil.Process]:
+    """The live processes of its session. After a reboot, the id may be that of a session which is not ours."""
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) != ours.pid or process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            if process.pid == ours.pid and abs(process.create_time() - ours.started) > 2:
+                return []
+            # Ray's workers write their titles over their environments.
+            if process.name().startswith("ray::") or _OWNER in process.environ():
+                members.append(process)
+    return members

@@ -1,0 +1,7 @@
+# About 11 MiB, where the fixed cost of a call still shows.
+batch_size: 256
+seq_length: 2048
+fields: 10
+units: 4
+warm_ups: 10
+repeats: 15

@@ -1,16 +1,36 @@
 """The commands' names, and what happens around every one of them."""
 
 import io
-import os
 import signal
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from tqctl import printer
+from tqctl.commands import checkpoint
+from tqctl.commands.bench import bench
+from tqctl.commands.clear import clear
+from tqctl.commands.doctor import doctor
+from tqctl.commands.down import down
+from tqctl.commands.drain import drain
+from tqctl.commands.get import get
+from tqctl.commands.inspect_config import config
+from tqctl.commands.inspect_controller import controller
+from tqctl.commands.inspect_partition import partition
+from tqctl.commands.inspect_sample import sample
+from tqctl.commands.inspect_units import units
+from tqctl.commands.logs import logs
+from tqctl.commands.ls import ls
+from tqctl.commands.put import put
+from tqctl.commands.scale import scale
+from tqctl.commands.status import status
+from tqctl.commands.top import top
+from tqctl.commands.up import up
+from tqctl.commands.why import why
 from tqctl.failures import Code, explain
 from tqctl.options import shared, with_shared
 from transfer_queue import __version__
@@ -29,10 +49,28 @@ def _root(
         raise typer.Exit
 
 
-if os.path.exists(os.path.join(os.path.dirname(__file__), "commands", "bench.py")):
-    from tqctl.commands.bench import bench
+def _group(name: str, about: str, *commands: Callable[..., None]) -> None:
+    group = typer.Typer(help=about, rich_markup_mode=None, invoke_without_command=True, callback=_group_callback)
+    for command in commands:
+        group.command()(with_shared(command))
+    app.add_typer(group, name=name)
 
-    app.command()(with_shared(bench))
+
+@with_shared
+def _group_callback(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+        raise typer.Exit(Code.USAGE)
+
+
+for _command in (up, down, status, ls, put, get, clear, why, top, doctor, logs, scale, drain, bench):
+    app.command()(with_shared(_command))
+_group(
+    "inspect", "Look at a partition, a row, the actors or the settings.", partition, sample, units, controller, config
+)
+_group(
+    "checkpoint", "Save the store to a folder, or load it from one.", checkpoint.save, checkpoint.load, checkpoint.show
+)
 
 
 def main() -> None:
@@ -55,6 +93,6 @@ def _run() -> int:
         if shared.debug:
             traceback.print_exc()
         failure = explain(error)
-        printer.say(f"Error: {' '.join(failure.cause.splitlines())}", "red")
+        printer.say(f"Error: {' '.join(str(failure).splitlines())}", "red")
         printer.say(failure.hint)
         return failure.code

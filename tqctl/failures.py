@@ -20,7 +20,7 @@ class Code(enum.IntEnum):
 class Failure(Exception):
     def __init__(self, cause: str, hint: str, code: Code = Code.FAILED) -> None:
         super().__init__(cause)
-        self.cause, self.hint, self.code = cause, hint, code
+        self.hint, self.code = hint, code
 
 
 # The first that matches counts.
@@ -38,6 +38,7 @@ _KNOWN: list[tuple[type[Exception], Code, str]] = [
     (e.UnitUnavailable, Code.DEGRADED, "Look at the units with `tqctl status` and `tqctl doctor`."),
     (e.Refused, Code.FAILED, "Use the release, and Ray's token (RAY_AUTH_TOKEN), that the deployment runs with."),
     (e.TransferQueueError, Code.FAILED, "Look for the cause with `tqctl doctor` and `tqctl logs`."),
+    (FileNotFoundError, Code.NOT_FOUND, "Check the path."),
     (OSError, Code.FAILED, "Check the path, its permissions and the room on its disk."),
 ]
 
@@ -50,5 +51,8 @@ def explain(error: Exception) -> Failure:
         return Failure(error.format_message(), f"See `{command} --help`.", Code.USAGE)
     for kind, code, hint in _KNOWN:
         if isinstance(error, kind):
-            return Failure(str(error), hint, code)
+            path = getattr(error, "filename", None)
+            return Failure(
+                f"{path}: {error.strerror}" if isinstance(error, OSError) and path else str(error), hint, code
+            )
     return Failure(f"{type(error).__name__}: {error}", "Run it again with --debug to see where.")

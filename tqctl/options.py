@@ -33,7 +33,11 @@ class Shared:
     def ray_address(self) -> str | None:
         """None if the choice is left to us."""
         address = self.address or os.environ.get("RAY_ADDRESS")
-        return None if address in (None, "", "auto") else address
+        return None if address in (None, "", "auto", "local") else address
+
+    @property
+    def wants_own_ray(self) -> bool:
+        return (self.address or os.environ.get("RAY_ADDRESS")) == "local"
 
 
 shared = Shared()  # this run's values
@@ -78,5 +82,8 @@ Partition = Annotated[str, typer.Argument(metavar="PARTITION", help="The partiti
 AnyPartition = Annotated[
     str | None, typer.Argument(metavar="PARTITION", help="By default, all of them.", autocompletion=_partitions)
 ]
-Watch = Annotated[bool, typer.Option("--watch", "-w", help="Show it anew every second, until Ctrl-C.")]
+Watch = Annotated[bool, typer.Option("--watch", "-w", help="Show it anew every second, until q or Ctrl-C.")]
+AllowPickle = Annotated[
+    bool, typer.Option("--allow-pickle", help="Load pickled values, which runs code that their writer chose.")
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]

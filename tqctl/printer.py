@@ -5,11 +5,14 @@ A string is only ever text: nothing in it is read as markup, and characters that
 
 import contextlib
 import functools
+import itertools
 import json
+import os
+import select
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tqctl.options import Output, shared
 
@@ -39,28 +42,74 @@ def console(stderr: bool = False) -> "Console":
 def show(result: T, view: Callable[[T], Parts]) -> None:
     """Prints a result (dataclasses, structs and plain values) as JSON, or else as its view draws it."""
     if shared.output is Output.json:
-        print(as_json(result, indent=2 if _STDOUT.isatty() else None), file=_STDOUT, flush=True)
+        _write(as_json(result, indent=2 if _STDOUT.isatty() else None) + "\n")
     else:
         with console().capture() as page:
-            console().print(_page(view(result)))
-        print("\n".join(map(str.rstrip, page.get().split("\n"))), end="", file=_STDOUT, flush=True)
+            console().print(_page(view(result)), crop=False)
+        _write("\n".join(map(str.rstrip, page.get().split("\n"))))
 
 
-def watch(fetch: Callable[[], T], view: Callable[[T], Parts], interval: float = 1.0) -> None:
-    """Until interrupted: redraws a terminal, or adds to a pipe, where JSON takes a line each time."""
-    if shared.output is Output.json or not _STDOUT.isatty():
-        while True:
-            show(fetch(), view)
-            if shared.output is Output.table:
-                print(file=_STDOUT, flush=True)
-            time.sleep(interval)
+def stream_json(name: str, items: Iterable[object]) -> None:
+    """Prints `{name: [items]}`, an item on each line, without holding them all."""
+    _STDOUT.write(f"{{{json.dumps(name)}: [")
+    for number, item in enumerate(items):
+        _STDOUT.write(f"{',' * bool(number)}\n{json.dumps(item)}")
+    _write("\n]}\n")
+
+
+def present(fetch: Callable[[], T], view: Callable[[T], Parts], watching: bool) -> T:
+    """Shows a result once, or watches it. Gives the last one."""
+    if watching:
+        return watch(fetch, view)
+    show(result := fetch(), view)
+    return result
+
+
+def watch(fetch: Callable[[], T], view: Callable[[T], Parts], interval: float = 1.0, frames: int | None = None) -> T:
+    """Redraws a terminal until q is pressed. In a pipe, or for a number of frames, each follows the one before."""
+    if frames is None and shared.output is Output.table and _STDOUT.isatty():
+        return _watch_screen(fetch, view, interval)
+    for frame in itertools.count(1):
+        show(result := fetch(), view)
+        if frame == frames:
+            break
+        _write("\n" * (shared.output is Output.table))
+        time.sleep(interval)
+    return result
+
+
+def _watch_screen(fetch: Callable[[], T], view: Callable[[T], Parts], interval: float) -> T:
     from rich.live import Live
 
-    with Live(_page(view(fetch())), console=console(), screen=True, auto_refresh=False) as live:
+    result = fetch()
+    with _keyboard() as keyboard, Live(console=console(), screen=True, auto_refresh=False) as live:
         while True:
-            live.refresh()
-            time.sleep(interval)
-            live.update(_page(view(fetch())))
+            live.update(_page(view(result)), refresh=True)
+            if select.select(keyboard, [], [], interval)[0] and os.read(keyboard[0], 64)[:1] in b"qQ":
+                return result
+            result = fetch()
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[list[int]]:
+    """The descriptor from which single keys can be read, if there is one."""
+    import termios
+    import tty
+
+    if not os.isatty(0):
+        yield []
+        return
+    before = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0)
+        yield [0]
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def _write(output: str) -> None:
+    _STDOUT.write(output)
+    _STDOUT.flush()
 
 
 def as_json(result: object, indent: int | None = None) -> str:
@@ -70,10 +119,8 @@ def as_json(result: object, indent: int | None = None) -> str:
 
 
 def _page(parts: Parts) -> "RenderableType":
-    from rich.console import Group
-
     spaced = [item for part in parts for item in ("", text(part) if isinstance(part, str) else part)]
-    return Group(*spaced[1:])
+    return lines(spaced[1:])
 
 
 def say(message: str, style: str = "") -> None:
@@ -81,11 +128,15 @@ def say(message: str, style: str = "") -> None:
     console(stderr=True).print(text(message, style), soft_wrap=True)
 
 
+def can_ask(yes: bool) -> bool:
+    return not yes and os.isatty(0) and sys.stderr.isatty()
+
+
 def confirm(question: str, yes: bool) -> None:
     """Asks only on a terminal. Any answer but yes ends the command."""
     import typer
 
-    if not yes and sys.stdin.isatty() and sys.stderr.isatty():
+    if can_ask(yes):
         typer.confirm(printable(question), abort=True, err=True)
 
 
@@ -119,15 +170,35 @@ def text(value: object, style: str = "") -> "Text":
     return Text(printable(shown), style, overflow="fold")
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    """A header that starts with `>` marks a column of numbers: to the right, and never wrapped."""
+def cut(value: object, width: int) -> "Text":
+    shortened = text(value)
+    shortened.truncate(width, overflow="ellipsis")
+    return shortened
+
+
+def lines(parts: Parts) -> "RenderableType":
+    """Parts with no blank line between them."""
+    from rich.console import Group
+
+    return Group(*parts)
+
+
+def unwrapped(texts: "Iterable[Text]") -> "RenderableType":
+    """Lines that stay whole, for grep."""
+    from rich.segment import Segments
+
+    return Segments(segment for line in texts for segment in line.render(console(), end="\n"))
+
+
+def table(headers: "Sequence[str | Text]", rows: Iterable[Sequence[object]]) -> "Table":
+    """A column whose header starts with `>` (to the right) or `<` is never wrapped. Pass a user's header as `text`."""
     from rich import box
     from rich.table import Table
 
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for header in headers:
-        if isinstance(header, str) and header.startswith(">"):
-            made.add_column(text(header[1:]), justify="right", no_wrap=True)
+        if isinstance(header, str) and header.startswith((">", "<")):
+            made.add_column(text(header[1:]), justify="right" if header[0] == ">" else "left", no_wrap=True)
         else:
             made.add_column(text(header), overflow="fold")
     for row in rows:
@@ -135,16 +206,20 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     return made
 
 
-def facts(pairs: Iterable[tuple[Any, object]]) -> "Table":
+def facts(pairs: Iterable[tuple[str, object]], indent: int = 0) -> "Table":
     """Labels, each beside its value."""
     from rich.table import Table
 
     made = Table.grid(padding=(0, 2))
-    made.add_column(style="bold", overflow="fold", max_width=56)
+    made.add_column(style="cyan", overflow="fold", max_width=40)
     made.add_column(overflow="fold")
     for label, value in pairs:
-        made.add_row(text(label), text(value))
+        made.add_row(text(" " * indent + label), text(value))
     return made
+
+
+def amount(rows: int, nbytes: int) -> str:
+    return f"{count(rows, 'row')} ({size(nbytes)})"
 
 
 def size(nbytes: float) -> str:
@@ -174,9 +249,9 @@ def percent(part: float, whole: float) -> str:
     return f"{min(max(share, 1), 99) if 0 < share < 100 else share:.0f}%"
 
 
-def bar(part: float, whole: float, width: int = 10) -> str:
+def gauge(part: float, whole: float, width: int = 10) -> str:
     filled = min(width, round(width * part / whole)) if whole else 0
-    return "█" * filled + "░" * (width - filled)
+    return f"{'█' * filled}{'░' * (width - filled)} {percent(part, whole):>4}"
 
 
 def sparkline(values: Sequence[float]) -> str:

@@ -1,6 +1,7 @@
 """Finding the deployment that a command is about."""
 
 import contextlib
+import fcntl
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,13 @@ from transfer_queue.errors import TransferQueueError
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin
     from transfer_queue.wire.info import Endpoint
+    from transfer_queue.wire.reports import PartitionSummary
 
 ANSWER_SECONDS = 10.0  # for a controller to answer a question, or to restart
+
+
+class NotRunning(Failure):
+    """There is no sign of the deployment."""
 
 
 @dataclass
@@ -23,26 +29,54 @@ class Target:
     ray_address: str
 
 
-def find(name: str | None = None) -> Target:
+def find() -> Target:
     """By its record, else on the given Ray cluster, else on those that run here."""
     from transfer_queue.cluster import discovery
 
-    name, given = name or shared.deployment, shared.ray_address
+    name, given = shared.deployment, shared.ray_address
     record = discovery.read_record(name)
-    if record and given in (None, record.ray_address) and discovery.find_recorded(name, ANSWER_SECONDS):
+    is_recorded = record and (given is None or same_address(given, record.ray_address))
+    if record and is_recorded and discovery.find_recorded(name, ANSWER_SECONDS):
         return Target(name, record.controller, record.ray_address)
     from transfer_queue.cluster import local
 
     for address in ray_addresses():
-        # A cluster that nobody named may be out of our reach, and says nothing about this deployment.
-        with contextlib.suppress(*[] if given else [TransferQueueError]), local.connected(address):
+        with unless_named(), local.connected(address):
             if controller := discovery.find_on_ray(name, ANSWER_SECONDS):
                 return Target(name, controller, address)
-    if record and not given:
+    if is_recorded:
         hint = "`tqctl up` starts it anew; `tqctl down` forgets it."
         raise Failure(f"the deployment {name!r} no longer answers", hint, Code.UNREACHABLE)
     cause = f"no deployment named {name!r} is running" + (f" on the Ray cluster at {given}" if given else "")
-    raise Failure(cause, "Start one with `tqctl up`, or choose one from `tqctl ls`.", Code.UNREACHABLE)
+    raise NotRunning(cause, "Start one with `tqctl up`, or choose one from `tqctl ls`.", Code.UNREACHABLE)
+
+
+def unless_named() -> contextlib.AbstractContextManager[None]:
+    """Passes over a cluster that is out of our reach, unless it is the one asked for."""
+    return contextlib.nullcontext() if shared.ray_address else contextlib.suppress(TransferQueueError)
+
+
+def same_address(one: str, other: str) -> bool:
+    import socket
+
+    def resolved(address: str) -> tuple[str, str]:
+        host, _, port = address.rpartition(":")
+        with contextlib.suppress(OSError, UnicodeError):
+            host = socket.gethostbyname(host)
+        return host, port
+
+    return one == other or resolved(one) == resolved(other)
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """One `up` or `down` at a time, so that they neither start two Rays nor end one that is gaining a deployment."""
+    from transfer_queue.cluster.discovery import home
+
+    home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(home() / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def ray_addresses() -> list[str]:
@@ -56,10 +90,17 @@ def admin(target: Target | None = None, *, moves_rows: bool = False, **settings:
     """A controller that is silent fails soon. With `moves_rows`, later calls get the deployment's own timeout."""
     from transfer_queue.client.admin import Admin
 
-    timeout = {} if moves_rows else {"timeout": ANSWER_SECONDS}
+    timeout: dict[str, Any] = {} if moves_rows else {"timeout": ANSWER_SECONDS}
     with contextlib.closing(Admin((target or find()).controller, **timeout, **settings)) as opened:
         opened.connection.session.connect(ANSWER_SECONDS)
         yield opened
+
+
+def existing(opened: "Admin", partition: str) -> "PartitionSummary":
+    for summary in opened.partitions():
+        if summary.partition == partition:
+            return summary
+    raise Failure(f"partition {partition!r} not found", "`tqctl inspect partition` lists them.", Code.NOT_FOUND)
 
 
 def recorded_partitions(name: str) -> list[str]:

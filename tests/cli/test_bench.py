@@ -1,6 +1,7 @@
 """`tqctl bench`, as a user runs it. No test asserts a speed."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -149,7 +150,8 @@ def test_a_regression_exits_1_and_still_shows_the_results(testnet, tmp_path):
 def test_ctrl_c_leaves_an_attached_deployment_as_it_was_and_no_process(testnet, store, client):
     client.put(numbered(0, 10, 64), partition_id="train")
     command = [*BENCH, "tq-normal", *SMOKE, "--attach", "--repeats", "100000"]
-    with subprocess.Popen(command, start_new_session=True) as running:
+    hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, start_new_session=True, preexec_fn=hear_ctrl_c) as running:
         try:
             eventually(lambda: len(client.get_partition_list()) > 1, 120)
             started = psutil.Process(running.pid).children(recursive=True)

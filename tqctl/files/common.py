@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tqctl.failures import Failure
+from tqctl.printer import printable
 from transfer_queue.codec.columns import Column
 from transfer_queue.wire import cells as c
 from transfer_queue.wire.cells import Ints
@@ -25,13 +27,13 @@ _MODULES = {
 }  # fmt: skip
 
 
-class FileError(ValueError):
+class FileError(Failure, ValueError):
     """A file can't be read or written. The message is one line; `hint` says what to try."""
 
     def __init__(self, cause: str, hint: str, place: str = "") -> None:
-        self.cause, self.hint, self.place = cause, hint, place
+        self.cause, self.place = cause, place
         line = " ".join((f"{place}: {cause}" if place else cause).splitlines())
-        super().__init__("".join(char if char.isprintable() else repr(char)[1:-1] for char in line))
+        super().__init__(printable(line), hint)
 
     def within(self, file: object) -> "FileError":
         return FileError(self.cause, self.hint, f"{file}, {self.place}" if self.place else str(file))

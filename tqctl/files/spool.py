@@ -10,7 +10,7 @@ import numpy as np
 from tqctl.files.common import KEY, RESERVED, TAG, FileError, joined
 from tqctl.files.plain import plain
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.columns import Column, is_tensor_array
+from transfer_queue.codec.columns import Column
 from transfer_queue.wire import cells as c
 from transfer_queue.wire.values import Unopened, is_plain, type_name
 
@@ -59,8 +59,8 @@ def _opened(what: str, column: Column, allow_pickle: bool) -> Column:
     cells = []
     values = column.tolist(allow_pickle, lambda data, dtype, shape: Column.of_shape(data, c.CODES[dtype], (1, *shape)))
     for value in (value for value, present in zip(values, column.present) if present):
-        if isinstance(value, np.ndarray | np.generic) and is_tensor_array(array := np.asarray(value)):
-            value = Column.dense(array[None])
+        if isinstance(value, np.ndarray | np.generic) and c.CODES.get(value.dtype.name, c.ABSENT) > c.PICKLE:
+            value = Column.dense(np.asarray(value)[None])
         cells.append(value if isinstance(value, Column) else Column.objects([_plain_cell(what, value)]))
     return Column.concat(cells).spread(column.present)
 

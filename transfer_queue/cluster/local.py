@@ -213,14 +213,14 @@ def _await_start(process: "subprocess.Popen[bytes]", log: IO[bytes], pointer: Pa
         time.sleep(0.05)
 
 
-def is_sound(ours: LocalRay) -> bool:
-    """False if the Ray has died, even in part, or is stopped."""
-    awake = set()
+def wake(ours: LocalRay) -> bool:
+    """Lets any of its processes that are stopped go on. False if the Ray has died, even in part."""
+    names = set()
     for process in _members(ours):
         with contextlib.suppress(psutil.Error):
-            if process.status() != psutil.STATUS_STOPPED:
-                awake.add(process.name())
-    return {"raylet", "gcs_server"} <= awake
+            process.resume()
+            names.add(process.name())
+    return {"raylet", "gcs_server"} <= names
 
 
 def end(cluster: Cluster) -> None:

@@ -1,0 +1,126 @@
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tqctl import printer, target
+from tqctl.failures import Code, Failure
+from tqctl.options import AllowPickle, Output, Partition, shared
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from tqctl.preview import Row
+    from transfer_queue.client.admin import Reading
+    from transfer_queue.codec.batch import Batch
+
+_SHOWN = 10
+_NARROWEST = 22  # for a column whose values are cut
+
+
+@dataclass
+class Exported:
+    partition: str
+    rows: int
+    bytes: int
+    file: str
+
+
+def get(
+    partition: Partition,
+    key: Annotated[list[str] | None, typer.Option(metavar="K", help="Only this row. Can be repeated.")] = None,
+    field: Annotated[list[str] | None, typer.Option(metavar="F", help="Only this field. Can be repeated.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help=f"At most N rows. A table shows {_SHOWN} by default.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the rows; the extension tells the format.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Let --out replace a file.")] = False,
+    task: Annotated[
+        str | None, typer.Option(metavar="T", help="Take the rows that are ready for this task, and consume them.")
+    ] = None,
+    allow_pickle: AllowPickle = False,
+) -> None:
+    """Show or export rows.
+
+    Nothing is consumed without --task. With it, rows count as consumed only once all of them have been written.
+    """
+    if key and task is not None:
+        raise Failure("--task takes whichever rows are ready, so it can't go with --key", "Leave one out.", Code.USAGE)
+    is_glance = limit is None and not (out or key) and task is None and shared.output is Output.table
+    with target.admin(moves_rows=True, allow_pickle=allow_pickle) as admin, contextlib.ExitStack() as stack:
+        total = target.existing(admin, partition).rows
+        if task is None:
+            reading = admin.read(partition, key or None, field or None, _SHOWN if is_glance else limit)
+        else:
+            reading = stack.enter_context(admin.consume(partition, task, field or None, limit))
+        if out is None:
+            _show(reading, allow_pickle)
+        else:
+            _export(reading, out, force, allow_pickle)
+    if out is not None:
+        printer.show(Exported(partition, reading.rows, reading.bytes, str(out)), _exported)
+    if task is not None:
+        printer.say(f"{task!r} has consumed {printer.count(reading.rows, 'row')}.")
+    elif is_glance and reading.rows < total:
+        printer.say(f"{reading.rows:,} of {total:,} rows; --limit shows more.", "dim")
+
+
+def _export(reading: "Reading", out: Path, force: bool, allow_pickle: bool) -> None:
+    from tqctl import files
+
+    with printer.progress("Exporting", in_bytes=True) as update:
+
+        def counted() -> "Iterator[Batch]":
+            for batch in reading.batches:
+                yield batch
+                update(total=reading.bytes, advance=batch.nbytes)
+
+        files.write(counted(), out, force=force, allow_pickle=allow_pickle)
+
+
+def _show(reading: "Reading", allow_pickle: bool) -> None:
+    from tqctl import files, preview
+
+    if shared.output is Output.json:
+        printer.stream_json("rows", (row for batch in reading.batches for row in files.json_rows(batch, allow_pickle)))
+    else:
+        printer.show([row for batch in reading.batches for row in preview.previews(batch, allow_pickle)], _view)
+
+
+def _view(rows: "list[Row]") -> printer.Parts:
+    """A line for each row if there is room, else a block."""
+    if not rows:
+        yield "No rows."
+        return
+    names = dict.fromkeys(name for row in rows for name in row.fields)
+    columns = [("key", [row.key for row in rows])] * any(row.key is not None for row in rows)
+    keyed = len(columns)
+    columns += [(name, [row.fields.get(name) for row in rows]) for name in names]
+    columns += [("tag", [row.tag or None for row in rows])] * any(row.tag for row in rows)
+    widths = [max(printer.text(cell).cell_len for cell in [name, *cells]) for name, cells in columns]
+    room = printer.console().width - 2 * len(columns) - sum(widths[:keyed])
+    fitting = (most for most in range(room, _NARROWEST - 1, -1) if sum(min(w, most) for w in widths[keyed:]) <= room)
+    if columns and (most := next(fitting, None)):
+        cells = [
+            cells if n < keyed else [printer.cut(cell, most) for cell in cells] for n, (_, cells) in enumerate(columns)
+        ]
+        yield printer.table([printer.text(name) for name, _ in columns], zip(*cells))
+    else:
+        yield from map(block, rows)
+
+
+def block(row: "Row") -> "Table":
+    labelled = [("key", row.key)] * (row.key is not None) + [*row.fields.items()] + [("tag", row.tag)] * bool(row.tag)
+    room = (
+        printer.console().width - 2 - min(40, max((printer.text(label).cell_len for label, _ in labelled), default=0))
+    )
+    return printer.facts((label, value if value is row.key else printer.cut(value, room)) for label, value in labelled)
+
+
+def _exported(result: Exported) -> printer.Parts:
+    yield f"Wrote {printer.amount(result.rows, result.bytes)} of {result.partition!r} to {result.file}."

@@ -1,0 +1,152 @@
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tqctl import printer, target
+from tqctl.commands.inspect_config import flattened
+from tqctl.failures import Code, Failure
+from tqctl.options import shared
+
+if TYPE_CHECKING:
+    from transfer_queue.cluster.discovery import Record
+    from transfer_queue.cluster.local import Cluster
+    from transfer_queue.config import Config
+
+_UNITS = "backend.SimpleStorage.num_data_storage_units"
+
+
+@dataclass
+class Up:
+    name: str
+    started: bool  # False if it was up already
+    ray_address: str
+    local_ray: bool
+    controller: str
+    units: int
+    hosts: int
+    capacity: int
+    metrics_endpoint: str | None
+
+
+def up(
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings, such as metrics.enabled=true.")
+    ] = None,
+    units: Annotated[int | None, typer.Option(min=1, metavar="N", help="Storage units; by default 2.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, metavar="FILE", help="Settings, as YAML.")
+    ] = None,
+) -> None:
+    """Start a deployment, and a local Ray if none is running.
+
+    The deployment outlives this command, and another program's tq.init() attaches to it.
+    --address local starts a Ray of its own even if one is running.
+    """
+    pairs = [*(settings or []), *([] if units is None else [f"{_UNITS}={units}"])]
+    wanted = _settings(config, pairs)
+    with printer.progress("Starting"), target.exclusively():
+        record = _serving(wanted["name"])
+        record, started = (record, False) if record else _start(wanted)
+    with target.admin(target.Target(record.name, record.controller, record.ray_address)) as admin:
+        admin.await_units([])
+        status, current = admin.status(), flattened(admin.config())
+    if not started and (pairs or config):
+        _refuse_differences(wanted, current | {_UNITS: len(status.units) + len(status.missing_units)})
+    ray = record.ray_address, record.local_ray is not None
+    sizes = len(status.units), len({unit.host for unit in status.units}), sum(unit.capacity for unit in status.units)
+    printer.show(
+        Up(record.name, started, *ray, record.controller.address, *sizes, status.controller.metrics_endpoint), _view
+    )
+
+
+def _settings(file: Path | None, pairs: list[str]) -> "Config":
+    import yaml
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    from transfer_queue.config import resolve
+    from transfer_queue.errors import ConfigError
+
+    for pair in pairs:
+        if not all(pair.partition("=")[:2]):
+            hint = "Write it as KEY=VALUE, such as metrics.enabled=true."
+            raise Failure(f"{pair!r} is not a setting", hint, Code.USAGE)
+    try:
+        named = {"name": shared.name} if shared.name else {}
+        merged: Any = OmegaConf.merge(OmegaConf.load(file) if file else {}, OmegaConf.from_dotlist(pairs), named)
+    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, TypeError, OSError) as error:
+        raise ConfigError(f"the settings can't be read: {' '.join(str(error).split())}") from error
+    return resolve(merged)
+
+
+def _serving(name: str) -> "Record | None":
+    from transfer_queue.cluster import discovery
+
+    record = discovery.read_record(name)
+    if record is None or not discovery.find_recorded(name):
+        return None
+    if shared.ray_address and not target.same_address(shared.ray_address, record.ray_address):
+        cause = f"a deployment named {name!r} is up on another Ray cluster, at {record.ray_address}"
+        raise Failure(cause, "Give this one a --name of its own, or end that one with `tqctl down`.")
+    return record
+
+
+def _start(wanted: "Config") -> "tuple[Record, bool]":
+    from transfer_queue.cluster import discovery, local
+
+    name = wanted["name"]
+    if (old := discovery.read_record(name)) and old.local_ray and not local.wake(old.local_ray):
+        local.end(local.Cluster(old.ray_address, old.local_ray))
+    with _ray() as cluster, local.connected(cluster.address):
+        from transfer_queue.cluster import deployment
+
+        started = False
+        while (controller := discovery.find_on_ray(name)) is None:
+            started = deployment.start(wanted, detached=True) is not None  # else someone else was first
+        record = discovery.Record(name, controller, cluster.address, cluster.ours)
+        record.save()
+    return record, started
+
+
+@contextlib.contextmanager
+def _ray() -> "Iterator[Cluster]":
+    """A cluster that a job's own `ray.init()` started is not a candidate: it ends with that job."""
+    from transfer_queue.cluster import local
+
+    ours = {cluster.address: cluster for cluster in local.running() if cluster.ours}
+    address = shared.ray_address or local.current_address() or next(iter(ours), None)
+    if address and not shared.wants_own_ray:
+        yield ours.get(address) or local.Cluster(address)
+        return
+    cluster = local.start()
+    try:
+        yield cluster
+    except BaseException:
+        local.end(cluster)
+        raise
+
+
+def _refuse_differences(wanted: "Config", current: dict[str, Any]) -> None:
+    from transfer_queue.config import published
+
+    asked = flattened(published(wanted))
+    if differences := [
+        f"{key} is {json.dumps(current.get(key), default=str)}, not {json.dumps(asked.get(key), default=str)}"
+        for key in asked | current
+        if asked.get(key) != current.get(key)
+    ]:
+        hint = "`tqctl scale` changes the number of units; for the rest, `tqctl down` first or use another --name."
+        raise Failure(f"{wanted['name']!r} is up with other settings: {'; '.join(differences)}", hint)
+
+
+def _view(result: Up) -> printer.Parts:
+    yield printer.text(f"{result.name!r} is {'up' if result.started else 'already up'}.", "bold green")
+    units = f"{result.units:,} on {printer.count(result.hosts, 'host')}, for {printer.size(result.capacity)} at most"
+    ray = result.ray_address + " (local; `tqctl down` ends it)" * result.local_ray
+    metrics = [("metrics", f"http://{result.metrics_endpoint}/metrics")] * bool(result.metrics_endpoint)
+    yield printer.facts([("Ray", ray), ("controller", result.controller), ("units", units), *metrics])

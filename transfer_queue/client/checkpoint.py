@@ -19,7 +19,7 @@ import xxhash
 
 from transfer_queue.client.access import Access
 from transfer_queue.client.connection import Connection
-from transfer_queue.client.steps import run
+from transfer_queue.client.steps import Backoff, run
 from transfer_queue.client.transfers import Missed, NoRoom
 from transfer_queue.client.workers import CORES, run_each
 from transfer_queue.errors import CapacityError, CheckpointError, ExtentsDropped, InvalidRequest, UnitUnavailable
@@ -38,6 +38,7 @@ Folder = str | os.PathLike[str]
 
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
 _TRIES = 3
+_FREEING_SECONDS = 2.0  # for what was cleared just before a load to leave the units
 _BLOCKS_AT_ONCE = 16
 
 
@@ -285,7 +286,14 @@ def _stage(access: Access, blocks: list[_Block], timeout: float, counter: _Count
     try:
         for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
             some = blocks[first : first + _BLOCKS_AT_ONCE]
-            extents += access.transfers.write(some, True, timeout, first)
+            tries = Backoff(_FREEING_SECONDS)
+            while True:
+                try:
+                    extents += access.transfers.write(some, True, timeout, first)
+                    break
+                except NoRoom:
+                    if not run(tries.pause()):
+                        raise
             counter.add(sum(map(len, some)))
     except BaseException as error:
         access.transfers.abandon(extents)

@@ -1,5 +1,6 @@
 """A connection that is made on first use, and made anew in a forked child."""
 
+import numbers
 import os
 import threading
 import weakref
@@ -95,7 +96,7 @@ class Connection:
 
 
 def _seconds(timeout: Any) -> float:
-    if not isinstance(timeout, int | float) or not timeout >= 0:
+    if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
         raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
     return float(timeout)
 

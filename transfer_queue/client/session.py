@@ -6,6 +6,7 @@ to parked calls. When it breaks, it is made again and the calls in flight are re
 
 import contextlib
 import functools
+import ipaddress
 import itertools
 import os
 import socket
@@ -252,7 +253,8 @@ class Session:
         check, old = until(30.0, self.controller), self._link
         stream = open_stream((self.controller.host, int(self.controller.stream)), self.controller, check)
         try:
-            host = self.host = stream.socket.getsockname()[0]
+            host = stream.socket.getsockname()[0]
+            host = self.host = self.controller.host if ipaddress.ip_address(host).is_loopback else host
             stream.send(encode(m.Hello(self._name, host, self.pid, old.client if old else None, next(self._serials))))
             welcome = _decode_welcome(receive(stream, check))
             stream.socket.settimeout(5.0)

@@ -34,7 +34,7 @@ class Standalone:
             for number in range(count):
                 self._places[f"unit-{number}"] = hosts[number % len(hosts)]
                 self._spawn(f"unit-{number}")
-            self.admin.await_units([f"unit-{number}" for number in range(count)])
+            self.admin.await_units([f"unit-{number}" for number in range(count)], timeout=120)
         except BaseException:
             self.close()
             raise

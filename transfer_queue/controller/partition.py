@@ -26,6 +26,10 @@ FIRST_LEASE = 5
 _ROW_ARRAYS = ("ids", "ordinals", "born", "alive", "lost", "holds_field", "keys", "tags")
 
 
+def _ascending(values: Ints, limit: int) -> bool:
+    return not len(values) or bool(values[0] >= 0 and values[-1] < limit and (values[1:] > values[:-1]).all())
+
+
 class Column:
     def __init__(self, capacity: int) -> None:
         self.cells: Ints = np.zeros((capacity, SHAPE), np.int64)
@@ -54,8 +58,7 @@ class Column:
     @property
     def varying(self) -> int:
         """A bit for each axis on which cells differ."""
-        spreads = ((self.count * squares - total**2) % 2**64 for total, squares in self._moments)
-        return sum(1 << axis for axis, spread in enumerate(spreads) if spread)
+        return sum(1 << axis for axis, (total, squares) in enumerate(self._moments) if self.count * squares != total**2)
 
     def _account(self, cells: Ints, sign: int) -> None:
         self.count += sign * len(cells)
@@ -64,8 +67,13 @@ class Column:
             if axis == len(self._moments):
                 self._moments.append([0, 0])
             lengths = cells[:, SHAPE + axis]
-            self._moments[axis][0] += sign * int(lengths.sum())
-            self._moments[axis][1] += sign * int(lengths.dot(lengths))
+            if len(cells) == 1 or len(cells) * int(lengths.max()) ** 2 >= 1 << 63:
+                exact = lengths.tolist()
+                total, squares = sum(exact), sum(length * length for length in exact)
+            else:
+                total, squares = int(lengths.sum()), int(lengths.dot(lengths))
+            self._moments[axis][0] += sign * total
+            self._moments[axis][1] += sign * squares
 
 
 class Task:
@@ -290,16 +298,18 @@ class Partition:
         """Raises ValueError or IndexError if the image's parts don't agree."""
         self, ids = cls(name), c.ints(image.ids)
         slots, used = self.append(0, len(ids), None, 0), slice(len(ids))
-        if len(image.keys) != len(ids) or len(image.tags) != len(ids) or (np.diff(ids) <= 0).any():
-            raise ValueError(f"the rows of {name!r} don't agree")
+        keyed = sum(key is not None for key in image.keys)
         self.ids[used], self.ordinals[used], self.born[used] = ids, c.ints(image.ordinals), np.frombuffer(image.born)
         self.keys[used], self.tags[used] = image.keys, image.tags
         self.id_of_key = {key: row for key, row in zip(image.keys, ids.tolist()) if key is not None}
         self.added, self.lost_on = image.added, set(image.lost_on)
+        ordered = _ascending(ids, 1 << 62) and _ascending(self.ordinals[used], image.added)
+        if not (ordered and len(image.keys) == len(image.tags) == len(ids) and keyed == len(self.id_of_key)):
+            raise ValueError(f"the rows of {name!r} don't agree")
         for field, packed in image.columns.items():
             cells = c.unpack(packed)
             present = cells[:, KIND] != c.ABSENT
-            if (cells[:, SIZE] < 0).any():
+            if (cells[:, SIZE:] < 0).any() or not present.any():
                 raise ValueError(f"the cells of {field!r} are malformed")
             self.write(field, slots[present], cells[present])
             self.note_fields(slots[present])

@@ -244,7 +244,8 @@ class Store:
         for name, task in partition.tasks.items():
             if reset.task in (None, name):
                 task.attempts[:] = 0
-                task.replays, task.forgotten = {}, {}
+                task.replays = {k: ids for k, ids in task.replays.items() if partition.find(c.ints(ids))[1].all()}
+                task.forgotten = {}
                 self._mark(partition, name, partition.live_slots(), FRESH)
                 if name in self.plans and reset.partition in self.plans[name].sharding.sources:
                     self._end_plan(name)

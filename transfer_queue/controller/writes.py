@@ -90,8 +90,7 @@ def _resolve(partition: Partition, put: m.Put) -> tuple[Ints, Bools]:
 
 
 def _referred(columns: list[Ints], extents: list[m.Stored]) -> dict[int, int]:
-    # Seen as unsigned, negative numbers are too large as well.
-    if any(cells[:, : SIZE + 1].view(np.uint64).max() > len(extents) << EXTENT_BITS for cells in columns):
+    if any(cells.min() < 0 or cells[:, : SIZE + 1].max() > len(extents) << EXTENT_BITS for cells in columns):
         raise InvalidRequest("a cell lies outside the put's extents")
     live = c.bytes_by_extent(columns)
     if max(live, default=-1) >= len(extents):

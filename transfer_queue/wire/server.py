@@ -4,6 +4,7 @@ import contextlib
 import logging
 import selectors
 import socket
+import struct
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -20,9 +21,6 @@ T = TypeVar("T")
 
 GREETING_SECONDS = 10.0
 BACKLOG = 4096
-_HANDSHAKE_FAILURES = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-)
 _EVENTS, _POLLIN, _RCVMORE, SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE), int(zmq.SNDMORE)
 
 
@@ -73,7 +71,9 @@ class Server(ABC):
         self.router.backlog = BACKLOG
         self.router.tcp_keepalive = 1
         self.router.ipv6 = ":" in host
-        self._monitor = self.router.get_monitor_socket(_HANDSHAKE_FAILURES)
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self._monitor = self.router.get_monitor_socket(events)
+        self._handshakes, self._newcomers = 0, set[int]()
         self.router.bind(f"tcp://{join_address(host, port)}")
         self.port = int(self.router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
@@ -200,9 +200,21 @@ class Server(ABC):
             self._zap.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
 
     def _count_failed_handshakes(self) -> None:
+        """ZMQ has no event for junk, and its event for success names no connection. So a refusal is a new
+        connection that ends while a handshake is outstanding."""
         while _readable(self._monitor):
-            self._monitor.recv_multipart()
-            self.count_refusal("a ZMQ handshake failed")
+            event, descriptor = struct.unpack("=HI", self._monitor.recv_multipart()[0])
+            if event == zmq.EVENT_ACCEPTED:
+                self._newcomers.add(descriptor)
+                self._handshakes += 1
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._handshakes = max(0, self._handshakes - 1)
+            elif descriptor in self._newcomers:
+                self._newcomers.remove(descriptor)
+                self._handshakes -= 1
+                self.count_refusal("a ZMQ handshake failed")
+            if not self._handshakes:
+                self._newcomers.clear()
 
     def _accept(self, listener: socket.socket) -> None:
         try:

@@ -99,9 +99,18 @@ def _stand_in(value: Any) -> Any:
         value = value.item()
     elif isinstance(value, tuple):
         value = [_stand_in(item) for item in value]
-    elif isinstance(value, int | str) and type(value) is not bool:
+    elif isinstance(value, int | str) and not is_plain(value):
         value = str(value)
     return value if is_plain(value) else None
+
+
+def _tag_key(key: Any) -> Any:
+    """A numpy or enum key counts as its value."""
+    if is_plain(key):
+        return key
+    if type(plain := _stand_in(key)) not in (str, int):
+        raise WrongType(f"a tag's keys must be strings or integers, not {key!r:.80}")
+    return plain
 
 
 def wrap_tags(tags: Sequence[Mapping[Any, Any] | None]) -> list[Tag]:
@@ -111,9 +120,7 @@ def wrap_tags(tags: Sequence[Mapping[Any, Any] | None]) -> list[Tag]:
             if tag is not None and not isinstance(tag, Mapping):
                 raise WrongType(f"a tag must be a dict, not {type_name(tag)}")
             tag = dict(tag or {})
-        plain = wrap(tag)
-        if type(plain) is not dict:
-            raise InvalidRequest(f"a tag's keys must be strings or integers: {list(tag)!r:.200}")
+        plain = tag if is_plain(tag) else {_tag_key(key): wrap(value, 1) for key, value in tag.items()}
         wrapped.append(plain)
     if len(encode(wrapped)) > MAX_TAG_BYTES and any(len(encode(tag)) > MAX_TAG_BYTES for tag in wrapped):
         raise InvalidRequest(f"a tag is larger than {MAX_TAG_BYTES:,} bytes; store large values in a field")

@@ -1,0 +1,225 @@
+"""StreamingDataset, StreamingDataLoader and ShardedLoader."""
+
+import itertools
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import eventually, numbered
+from tensordict import NonTensorStack
+
+import transfer_queue as tq
+
+
+def fill(client, seal=True, **sizes):
+    """Each source's numbers start at a thousand times its position."""
+    for position, (name, rows) in enumerate(sizes.items()):
+        client.put(numbered(1000 * position, rows), partition_id=name)
+        if seal:
+            client.seal(name)
+
+
+def numbers(pairs):
+    return [batch["n"].tolist() for batch, _ in pairs]
+
+
+def dataset(fields=("n",), batch=4, micro=2, rank=0, **options):
+    return tq.StreamingDataset(tq.init(), batch, micro, list(fields), "p", "t", rank, **options)
+
+
+def test_a_dataset_yields_micro_batches_keeps_its_place_and_replays(client):
+    fill(client, seal=False, p=8, q=4)
+    loader = tq.StreamingDataLoader(dataset(micro=3, should_check_consumption_status=True))
+    assert numbers(itertools.islice(loader, 1)) == [[0, 1, 2]]
+    rest = list(loader)
+    assert numbers(rest) == [[3], [4, 5, 6], [7]] and [meta.size for _, meta in rest] == [1, 3, 1]
+    loader.reset()
+    assert len(numbers(loader)) == 4 and len(loader.get_buffer()) == 2
+    loader.step("q")
+    assert numbers(loader) == [[1000, 1001, 1002], [1003]]
+
+
+def test_micro_batches_of_jagged_fields_still_multiply(client):
+    batch, rows = numbered(0, 4), [torch.arange(n + 1.0) for n in range(4)]
+    for name in "ab":
+        batch[name] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    batch["text"] = NonTensorStack(*"wxyz")
+    client.put(batch, partition_id="p")
+    client.seal("p")
+    _, (second, _) = dataset(["a", "b", "text"])
+    assert (second["a"] * second["b"]).to_padded_tensor(0).tolist() == [[0, 1, 4, 0], [0, 1, 4, 9]]
+    assert second["text"].tolist() == ["y", "z"]
+
+
+def test_a_dataset_waits_through_idle_time_and_ends_at_the_seal(start_store):
+    store = start_store({"client": {"timeout": 0.1}})
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(numbers, dataset(micro=4))
+        requests = store.admin.status().counters["requests"]
+        eventually(
+            lambda: store.admin.status().controller.uptime > 2 and store.admin.status().counters["requests"] > requests
+        )
+        store.client.put(numbered(0, 6), partition_id="p", timeout=20)
+        store.client.seal("p", timeout=20)
+        assert reading.result() == [[0, 1, 2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize("sampler", ["SequentialSampler", "RankAwareSampler"])
+def test_dataloader_workers_get_each_row_once(start_store, sampler):
+    fill(start_store({"controller": {"sampler": sampler}}).client, seal=False, p=40)
+    loader = tq.StreamingDataLoader(dataset(should_check_consumption_status=True), num_workers=2)
+    assert sorted(itertools.chain(*numbers(loader))) == list(range(40))
+
+
+def test_a_second_process_of_a_rank_gets_the_same_batches(start_store):
+    fill(start_store({"controller": {"sampler": "RankAwareSampler", "polling_mode": True}}).client, seal=False, p=8)
+    assert (
+        numbers(dataset(should_check_consumption_status=True))
+        == numbers(dataset(should_check_consumption_status=True))
+        != []
+    )
+
+
+def test_hooks_get_their_keywords_and_their_batch_is_opaque(client):
+    calls = []
+
+    def fetch(**keywords):
+        calls.append(keywords)
+        return (None, None) if len(calls) == 1 else ("opaque", keywords["batch_index"])
+
+    hooked = dataset(
+        rank=3, fetch_batch_fn=fetch, process_batch_fn=lambda b, m, micro_batch_size: [(b, m)] * micro_batch_size
+    )
+    assert list(itertools.islice(hooked, 3)) == [("opaque", 0), ("opaque", 0), ("opaque", 1)]
+    assert [call["batch_index"] for call in calls] == [0, 0, 1]
+    assert calls[0]["sampling_config"] == {"dp_rank": 3, "task_name": "t", "partition_id": "p"}
+
+
+def sharded(sources="ab", rank=0, world=2, batch=2, **options):
+    return tq.ShardedLoader(list(sources), ["n"], batch, "t", rank, world, **options)
+
+
+def real_rows(pairs):
+    return [
+        n for batch, meta in pairs for n, repeat in zip(batch["n"].tolist(), meta.extra_info["repeated"]) if not repeat
+    ]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_ranks_get_disjoint_rows_and_equal_steps_from_the_same_sources(client, prefetch):
+    fill(client, a=11, b=5)
+    loaders = [sharded(rank=rank, prefetch=prefetch) for rank in range(2)]
+    assert [len(loader) for loader in loaders] == [5, 5]
+    first, second = map(list, loaders)
+    assert (
+        [meta.extra_info["source"] for _, meta in first]
+        == [meta.extra_info["source"] for _, meta in second]
+        == list("ababa")
+    )
+    assert sorted(real_rows(first + second)) == [*range(11), *range(1000, 1005)]
+    assert {len(batch) for batch, _ in first + second} == {2}
+    assert client.check_consumption_status("t", "a") and list(loaders[0]) == []
+    client.reset_consumption("b")
+    assert len(loaders[0]) == len(list(loaders[0])) == 2
+
+
+def test_a_dropped_tail_is_left_unconsumed(store, client):
+    fill(client, a=11)
+    assert [len(list(sharded("a", rank, tail="drop"))) for rank in range(2)] == [2, 2]
+    assert client.get_data(client.get_meta(["n"], 3, "a", task_name="t"))["n"].tolist() == [8, 9, 10]
+
+
+def test_weights_set_the_mix(client):
+    fill(client, a=30, b=30)
+    sources = [meta.extra_info["source"] for _, meta in itertools.islice(sharded(world=1, weights=[3, 1]), 12)]
+    assert sources.count("a") == 9
+
+
+def test_cycling_starts_new_passes(client):
+    fill(client, a=4)
+    assert numbers(itertools.islice(sharded("a", world=1, cycle=True), 5)) == [[0, 1], [2, 3]] * 2 + [[0, 1]]
+
+
+def test_a_new_loader_carries_on_with_what_was_not_acknowledged_at_any_world_size(client):
+    fill(client, a=12)
+    for batch, _ in sharded("a", world=1):
+        if 4 in batch["n"]:
+            break
+    assert sorted(real_rows(pair for rank in range(2) for pair in sharded("a", rank))) == list(range(4, 12))
+
+
+def test_a_saved_position_replays_what_came_after_it(client):
+    fill(client, a=10)
+    loader = sharded("a", world=1)
+    for step, _ in enumerate(loader):
+        assert len(loader) == 5
+        state = json.loads(json.dumps(loader.state_dict())) if step == 1 else locals().get("state")
+    resumed = sharded("a", world=1)
+    resumed.load_state_dict(state)
+    assert numbers(resumed) == [[4, 5], [6, 7], [8, 9]]
+
+
+def test_a_loader_follows_sources_that_are_still_being_written(store, client):
+    loader = sharded("a", world=1)
+    with pytest.raises(TypeError, match="sealed"):
+        len(loader)
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(real_rows, loader)
+        for first in (0, 3, 6):
+            eventually(lambda: store.admin.status().waiting_readers)
+            client.put(numbered(first, 3), partition_id="a")
+        client.seal("a")
+        assert reading.result() == list(range(9))
+
+
+def test_a_background_error_reaches_the_consumer(client):
+    fill(client, seal=False, a=3)
+    with pytest.raises(TimeoutError, match="wants 2 rows"):
+        list(sharded("a", world=1, timeout=0.2))
+
+
+@pytest.mark.parametrize("options", [{"rank": 2}, {"batch": 0}, {"weights": [1]}, {"tail": "keep"}, {"sources": "aa"}])
+def test_bad_settings_fail_at_once(options):
+    with pytest.raises(ValueError):
+        sharded(**options)
+
+
+TRAINER = """
+import json, os, sys, torch, torch.distributed as dist, transfer_queue as tq
+folder, rank = sys.argv[1], int(sys.argv[2])
+tq.init()
+dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+loader = tq.ShardedLoader(["a", "b"], ["n"], 4, "t", rank, 2)
+resuming, trained = os.path.exists(f"{folder}/state"), []
+if resuming:
+    loader.load_state_dict(json.load(open(f"{folder}/state")))
+for step, (batch, meta) in enumerate(loader):
+    model(batch["n"].float()[:, None]).sum().backward()
+    if resuming or step <= 2:
+        print(*(n for n, again in zip(batch["n"].tolist(), meta.extra_info["repeated"]) if not again), flush=True)
+    if not resuming and step == 2 and rank == 0:
+        with open(f"{folder}/state", "w") as file:
+            json.dump(loader.state_dict(), file)
+    if not resuming and step == 4:  # the work since the saved state is lost
+        dist.barrier()
+        os._exit(0)
+dist.destroy_process_group()
+"""
+
+
+def test_two_gloo_ranks_train_over_uneven_sources_and_resume_without_skipping_a_row(client, tmp_path, monkeypatch):
+    fill(client, a=53, b=9)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    trained = []
+    for _ in ("crashes", "resumes"):
+        (tmp_path / "meet").unlink(missing_ok=True)
+        commands = ([sys.executable, "-c", TRAINER, tmp_path, str(rank)] for rank in range(2))
+        ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+        trained += [int(n) for rank in ranks for n in rank.communicate()[0].split()]
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert sorted(trained) == [*range(53), *range(1000, 1009)]
+    assert client.check_consumption_status("t", "a") and client.check_consumption_status("t", "b")

@@ -1,0 +1,117 @@
+"""The byte budget, spilling, compaction, and giving memory back."""
+
+import multiprocessing
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import eventually, intact, numbered
+from tensordict import TensorDict
+
+import transfer_queue as tq
+from transfer_queue.storage.space import PAGE, Space
+
+MIB = 1 << 20
+
+
+def arena_bytes(store):
+    """What the kernel holds for the units' arenas."""
+    units = [process.pid for name, process in store.processes.items() if name != "controller"]
+    files = [path for pid in units for path in Path(f"/proc/{pid}/fd").iterdir() if "memfd" in str(path.resolve())]
+    return 512 * sum({path.stat().st_ino: path.stat().st_blocks for path in files}.values())
+
+
+def used(store):
+    return sum(unit.used + unit.spilled for unit in store.admin.status().units)
+
+
+def test_allocations_never_overlap_and_pages_are_accounted_exactly():
+    rng, space, held = random.Random(0), Space(os.memfd_create("test"), 8 * MIB), {}
+    for step in range(3000):
+        if held and rng.random() < 0.48:
+            start = rng.choice(list(held))
+            space.free(start, held.pop(start), 0)
+        elif (start := space.allocate(size := rng.choice([1, 64, 5000, 300_000]), space.capacity)) is not None:
+            assert all(start + size <= other or other + length <= start for other, length in held.items())
+            held[start] = size
+        if step % 100 == 0:
+            pages = {page for at, size in held.items() for page in range(at // PAGE, (at + size - 1) // PAGE + 1)}
+            space.trim(1)
+            assert space.used == space.resident == len(pages) * PAGE == os.fstat(space.descriptor).st_blocks * 512
+    os.close(space.descriptor)
+
+
+def test_a_full_store_makes_new_rows_wait_but_lets_old_ones_finish(start_store):
+    store = start_store(memory_per_host="64MiB")
+    client, metas = store.client, []
+    with pytest.raises(tq.CapacityError, match="never fit"):
+        client.put(numbered(0, 80, MIB), partition_id="p")
+    with pytest.raises(tq.CapacityError, match="the store is full"):
+        for first in range(0, 100, 3):
+            metas.append(client.put(numbered(first, 3, MIB), partition_id="p", timeout=2))
+    assert 36 <= store.admin.partition("p").rows == 3 * len(metas) <= 48
+    with ThreadPoolExecutor() as pool:
+        producer = pool.submit(client.put, numbered(500, 6, MIB), partition_id="p")
+        eventually(lambda: store.admin.status().waiting_writers)
+        client.put(TensorDict({"more": torch.ones(3, MIB // 2)}, [3]), metas[0])
+        assert not producer.done()
+        client.clear_samples(tq.BatchMeta.concat(metas[:4], validate=False))
+        assert intact(client.get_data(producer.result())) == list(range(500, 506))
+    assert arena_bytes(store) <= 64 * MIB
+
+
+def test_a_store_that_spills_takes_and_returns_ten_times_its_budget(start_store, tmp_path):
+    store = start_store(memory_per_host="256MiB", ssd_offload={"enabled": True, "path": str(tmp_path)})
+    units = [psutil.Process(store.processes[name].pid) for name in ("unit-0", "unit-1")]
+    metas, peaks = [], []
+
+    def measure():
+        peaks.append((arena_bytes(store), max(unit.memory_info().rss - unit.memory_info().shared for unit in units)))
+
+    for first in range(0, 2560, 64):
+        metas.append(store.client.put(numbered(first, 64, MIB), partition_id="p"))
+        measure()
+    for first, meta in zip(range(0, 2560, 64), metas):
+        assert intact(store.client.get_data(meta)) == list(range(first, first + 64))
+        measure()
+    some = random.Random(0).sample(range(2560), 50)
+    assert intact(store.client.get_data(tq.BatchMeta.concat(metas).select_samples(some))) == some
+    arenas, private = map(max, zip(*peaks))
+    assert arenas <= 256 * MIB and private <= 100 * MIB
+    store.client.clear_partition("p")
+    eventually(lambda: not used(store))
+
+
+def test_memory_follows_live_rows_and_goes_back_to_the_system(start_store):
+    store = start_store(keep_warm=0)
+    metas = [store.client.put(numbered(first, 256, 32 << 10), partition_id="p") for first in range(0, 2048, 256)]
+    for meta in metas:
+        store.client.clear_samples(meta[1:])
+    kept = tq.BatchMeta.concat([meta[0] for meta in metas])
+
+    def compacted():
+        assert intact(store.client.get_data(kept)) == list(range(0, 2048, 256))
+        return arena_bytes(store) < MIB
+
+    eventually(compacted)
+
+
+def test_what_a_dead_writer_never_committed_is_freed(start_store):
+    store = start_store()
+
+    def batches():
+        yield tq.Batch(8, {"x": tq.Column.dense(np.ones((8, 4 * MIB), np.uint8))})
+        eventually(lambda: used(store))
+        os._exit(0)
+
+    writer = multiprocessing.get_context("fork").Process(target=lambda: store.admin.put_batches(batches(), "p"))
+    writer.start()
+    writer.join()
+    assert writer.exitcode == 0
+    eventually(lambda: not used(store))
+    assert store.client.get_partition_list() == []

@@ -40,6 +40,10 @@ class Result(Struct):
         return self.put_s + self.get_s
 
     @property
+    def first_s(self) -> float:
+        return self.warm_up_put_s[0] + self.warm_up_get_s[0]
+
+    @property
     def total_gbps(self) -> float:
         return gbps(self.bytes, self.total_s)
 

@@ -19,6 +19,8 @@ def view(report: Report) -> Iterator[Any]:
     verdicts = [_verdict(result) for result in report.results if result.speedup and not result.sweep]
     if verdicts:
         yield Group(*map(printer.text, verdicts))
+    if not any(result.sweep for result in report.results):
+        yield Group(*map(printer.text, _first_rounds(report.results)))
     if report.changes:
         yield _changes(report.changes, report.results)
     yield Group(*(printer.text(line, "dim") for line in [*_method(report), *report.notes]))
@@ -53,6 +55,14 @@ def _verdict(result: Result) -> str:
     ours, theirs = _figure(1e3 * result.total_s), _figure(1e3 * result.total_s * result.speedup)
     rival = f"Ray's best, {result.against.value}, {theirs} ms"
     return f"{result.placement.value}: {result.mode.value} takes {ours} ms; {rival}."
+
+
+def _first_rounds(results: list[Result]) -> Iterator[str]:
+    shared = sum(result.mode.is_ray for result in results) > 1
+    yield "First round, put + get in ms" + " (later Ray rows inherit warm pages)" * shared
+    for placement in dict.fromkeys(result.placement for result in results):
+        times = [f"{each.mode.value} {_figure(1e3 * each.first_s)}" for each in results if each.placement is placement]
+        yield f"{placement.value}: {', '.join(times)}"
 
 
 def _changes(changes: list[Change], results: list[Result]) -> Any:

@@ -101,6 +101,17 @@ def test_memory_follows_live_rows_and_goes_back_to_the_system(start_store):
     eventually(compacted)
 
 
+def test_a_results_memory_is_not_used_again_while_any_view_of_it_lives(client):
+    kept = []
+    for first in range(0, 80, 8):
+        meta = client.put(numbered(first, 8, 64 << 10), partition_id="p")
+        blob = client.get_data(meta, layout="auto" if first % 16 else "jagged")["blob"]
+        kept.append(blob[3][:2].numpy() if first % 3 else blob[3][:2])
+        del blob
+        client.get_data(meta)
+    assert [int(view[0]) for view in kept] == [(first + 3) * 1_000_003 for first in range(0, 80, 8)]
+
+
 def test_what_a_dead_writer_never_committed_is_freed(start_store):
     store = start_store()
 

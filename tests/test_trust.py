@@ -129,15 +129,18 @@ def test_mutated_requests_and_checkpoint_indexes_never_corrupt_the_controller():
         rows, sharding = m.Selection("p", ids=bytes(8)), m.Sharding("s", ["p"], ["x"], 1, 2, [1.0], True)
         plan = machine.call(m.OpenShards(sharding, 0), m.Opened).plan
         machine.call(m.TakeShard("s", plan, 0, 0))
+        targets = [rows, m.Selection("p", ["a"]), m.Selection("q")]
         image = machine.call(m.Freeze(), m.Frozen).image
         for _ in range(120):
             move = m.Move(bytes(8), (8).to_bytes(8, "little"), (0, 3))
             request = rng.choice([
-                machine.commit(rng.choice([rows, m.Selection("p", ["a"]), m.Selection("q")]), 1, {"x": [9]}, [{"v": 2}]),
+                machine.commit(rng.choice(targets), 1, {"x": [9]}, [{"v": 2}]),
                 m.Take("p", rng.choice("tgb"), ["x"], 2, where={"v": {">": 0}}, lease=True), m.Settle(5, "failed"),
-                m.Locate([rows]), m.Clear([rows], {"v": 2}), m.Configure("p", 9.0, 99, ["t"]), m.Reset("p", None),
+                m.Locate([rows]), m.Clear([rows], {"v": 2}), m.Configure("p", 9.0, 99, ["t"]),
+                m.Reset("p", None),
                 m.Moved(move, machine.extents(8)), m.Restore(image, machine.extents(32)), m.Inspect("partition", "p"),
-                m.OpenShards(sharding, 1, (plan, 1)), m.TakeShard("s", plan, 1, 1), m.AwaitSpace([rows], 8), m.Inspect("why"),
+                m.OpenShards(sharding, 1, (plan, 1)), m.TakeShard("s", plan, 1, 1), m.AwaitSpace([rows], 8),
+                m.Inspect("why"),
             ])  # fmt: skip
             try:
                 request = msgspec.msgpack.decode(mutated(encode(request), rng), type=m.Request)

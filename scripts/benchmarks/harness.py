@@ -54,9 +54,10 @@ def _measure_apart(names: Sequence[str], peer: str | None) -> dict[str, tuple[fl
     environment = {"PYTHONPATH": str(Path(peer).resolve()), "TQ_NUM_THREADS": str(os.cpu_count())} if peer else {}
     results = {}
     for name in names:
-        with tempfile.NamedTemporaryFile("r") as file:
-            command = [sys.executable, sys.argv[0], name, "--into", file.name]
-            done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+        # In an empty folder, because Ray's workers import from the current one.
+        with tempfile.TemporaryDirectory() as empty, tempfile.NamedTemporaryFile("r") as file:
+            command = [sys.executable, os.path.abspath(sys.argv[0]), name, "--into", file.name]
+            done = subprocess.run(command, env=os.environ | environment, cwd=empty, capture_output=True, text=True)
             results |= {row[0]: (row[1], row[2]) for row in map(json.loads, file)}
         if done.returncode:
             print(f"{name} failed on {peer or 'this package'}: {done.stderr.strip()[-600:]}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Many clients, the controller's limit, and a link between two hosts. For a shaped link: `scripts/testnet --rate 2gbit`."""
+"""Many clients, the controller's limit, and a link between two hosts (`scripts/testnet --rate` shapes it)."""
 
 import multiprocessing
 import os

@@ -40,13 +40,13 @@ class _Run:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         self._scope = cuda.stream(cuda.current_stream()) if cuda and cuda.is_initialized() else contextlib.nullcontext()
 
-    def advance(self, value: Any = None, error: BaseException | None = None) -> _Step:
+    def advance(self, value: Any = None, error: BaseException | None = None, on_loop: bool = False) -> _Step:
         step: _Step = _Done()
         with self._lock, self._scope:
             try:
                 while not self.cancelled:
                     step = self._op.send(value) if error is None else self._op.throw(error)
-                    if step is not Point.CHECK:
+                    if step is not Point.CHECK or on_loop:
                         break
                     value = error = None
             except StopIteration as done:
@@ -96,7 +96,7 @@ async def drive(op: Op[T], merge: bool = False) -> T:
         step = await _Merger.of(loop).submit(loop, call) if merge else Point.CHECK
         while not isinstance(step, _Done):
             if step is Point.HANDOVER:
-                step = call.advance()
+                step = call.advance(on_loop=True)
                 continue
             if isinstance(step, Wait):
                 await _wait(step)

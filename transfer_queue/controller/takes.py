@@ -20,7 +20,7 @@ from transfer_queue.sampler.builtin import Turn
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.cells import Ints
-from transfer_queue.wire.values import compile_where, encode, unwrap
+from transfer_queue.wire.values import comparable, compile_where, encode, unwrap
 
 
 class Choice(NamedTuple):
@@ -55,7 +55,10 @@ class Takes:
         builtin = as_builtin(self._samplers.for_task(request.task))
         spare = request.count % builtin.group_size if builtin and request.whatever_is_ready else 0
         want = self.want(request.partition, request.task, request.fields, request.count - spare)
-        want.where, want.config = request.where, unwrap(request.config) if request.config else {}
+        want.where = request.where
+        if request.config:  # only a user's own sampler is given what was pickled
+            plain = {key: comparable(value) for key, value in request.config.items()}
+            want.config = plain if want.builtin else unwrap(request.config)
         if want.where is not None:
             compile_where(want.where)
         if request.whatever_is_ready:

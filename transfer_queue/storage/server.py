@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import zmq
 
-from transfer_queue.errors import InvalidRequest, Refused
+from transfer_queue.errors import InvalidRequest, Refused, TransferQueueError
 from transfer_queue.storage.shelf import Shelf, Slot, UnitSettings
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
@@ -98,6 +98,9 @@ class UnitServer(Server):
                     answer = _answer(self._home.read_log() if isinstance(request, m.ReadLog) else None)
         except InvalidRequest as error:
             answer = encode(m.Answer(failure=m.Failure.of(error)))
+        except OSError as error:  # a bad disk must not cost the extents that are in memory
+            self.log.error("a request failed: %s", error)
+            answer = encode(m.Answer(failure=m.Failure.of(TransferQueueError(f"{self.endpoint!r} failed: {error}"))))
         self.reply(route, answer)
 
     def _write(self, request: m.Write) -> bool:

@@ -5,6 +5,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from transfer_queue.wire.cells import Ints
+from transfer_queue.wire.recycling import allocate as allocate
 
 # Below this, handing over the GIL costs more than the copy.
 LARGE = 128 << 10
@@ -20,11 +21,6 @@ class DeviceBuffer(Protocol):
 
 
 Buffer: TypeAlias = "memoryview | DeviceBuffer"
-
-
-def allocate(size: int) -> memoryview:
-    """numpy asks for huge pages, which fault in far faster than small ones."""
-    return np.empty(size, np.uint8).data
 
 
 def copy(target: Buffer, source: Buffer) -> None:

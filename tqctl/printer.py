@@ -231,8 +231,8 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.3g} ms"
+    if seconds < 0.9995:
+        return f"{round(seconds * 1000, 2):.3g} ms"
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"

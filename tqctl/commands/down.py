@@ -48,6 +48,7 @@ def _end_recorded(record: "Record", result: Down, yes: bool) -> None:
     from transfer_queue.cluster import discovery, local
 
     cluster = local.Cluster(record.ray_address, record.local_ray)
+    local.wake_controller(record.controller.pid)
     if cluster.ours and not local.wake(cluster.ours):
         local.end(cluster)
         result.ended = result.ray_ended = True

@@ -89,7 +89,9 @@ def _flow(status: "PartitionStatus") -> list[tuple[str, int]]:
     """Fields in the order written, those equally far along together; each task after the last that it needs."""
     names = list(status.fields)
     last_needed = {
-        task: max((names.index(field) if field in names else len(names) for field in progress.fields), default=0)
+        task: max(
+            (names.index(field) if field in names else len(names) for field in progress.fields), default=len(names)
+        )
         for task, progress in status.tasks.items()
     }
     stages: list[tuple[str, int]] = []

@@ -9,6 +9,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -115,13 +116,16 @@ def connected(address: str) -> Iterator[None]:
         os.environ.update(_HOST_SETTINGS[address.rpartition(":")[0]])
     import ray
 
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with _without_rays_messages():
         try:
             ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
         except (ray.exceptions.RayError, ConnectionError, RuntimeError) as error:
             kind = Refused if "Authentication" in type(error).__name__ else Unreachable
-            raise kind(f"could not join the Ray cluster at {address}: {str(error).strip().splitlines()[0]}") from error
+            reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+            raise kind(f"could not join the Ray cluster at {address}: {reason}") from error
         try:
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
             yield
         finally:
             ray.shutdown()
@@ -221,6 +225,13 @@ def wake(ours: LocalRay) -> bool:
             process.resume()
             names.add(process.name())
     return {"raylet", "gcs_server"} <= names
+
+
+def wake_controller(pid: int) -> None:
+    """Ray can't end an actor that is stopped. Does nothing if the controller is on another machine."""
+    with contextlib.suppress(psutil.Error):
+        if (process := psutil.Process(pid)).name().startswith("ray::Controller"):
+            process.resume()
 
 
 def end(cluster: Cluster) -> None:

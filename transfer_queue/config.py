@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import yaml
@@ -37,6 +37,7 @@ _IGNORED = {
 }  # fmt: skip
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _Positive = Annotated[int, Meta(ge=1)]
+_Typed = TypeVar("_Typed", bound=Struct)
 
 
 class Offload(Struct):
@@ -82,17 +83,19 @@ class Checked(Struct):
 
 
 @functools.cache
-def _packaged() -> Config:
-    return _plain(Path(__file__).with_name("config.yaml"))
+def packaged() -> Config:
+    return yaml.safe_load(Path(__file__).with_name("config.yaml").read_bytes())  # type: ignore[no-any-return]
 
 
 def resolve(conf: Source = None) -> Config:
     """The defaults with these settings merged over them, checked."""
-    config = _merge(copy.deepcopy(_packaged()), {"name": name_of(conf), **_plain(conf)}, "")
+    given = _plain(conf)
+    config = _merge(copy.deepcopy(packaged()), given | {"name": name_of(given)}, "")
     if (backend := config["backend"]["storage_backend"]) != "SimpleStorage":
         raise ConfigError(f"backend.storage_backend is {backend!r}, but the only backend is SimpleStorage")
-    storage = checked(config).backend.storage
-    ClientSettings.of(config, {})
+    _adopt_types(config, typed := checked(config))
+    storage = typed.backend.storage
+    _adopt_types(config["client"], _convert(config["client"] | {"replicas": 1}, ClientSettings, "client."))
     if storage.replicas > storage.num_data_storage_units:
         raise ConfigError(f"{storage.replicas} replicas need that many units, not {storage.num_data_storage_units}")
     if storage.memory_per_host is not None:
@@ -104,14 +107,27 @@ def resolve(conf: Source = None) -> Config:
 
 def name_of(conf: Source = None, current: str | None = None) -> str:
     given = conf.get("name") if isinstance(conf, Mapping) else _plain(conf).get("name")
-    return str(given or current or os.environ.get("TQCTL_NAME") or _packaged()["name"])
+    return str(given or current or os.environ.get("TQCTL_NAME") or packaged()["name"])
 
 
 def checked(config: Config) -> Checked:
+    return _convert(config, Checked, "")
+
+
+def _convert(settings: Config, kind: type[_Typed], prefix: str) -> _Typed:
     try:
-        return msgspec.convert(config, Checked, strict=False)
+        return msgspec.convert(settings, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"a setting is wrong: {str(error).replace('$.', '')}") from None
+        raise ConfigError(f"a setting is wrong: {str(error).replace('$.', prefix)}") from None
+
+
+def _adopt_types(settings: Config, typed: Struct) -> None:
+    """A value from `${oc.env:…}` is a string, and YAML's `1e5` a float."""
+    for field in msgspec.structs.fields(typed):
+        if isinstance(value := getattr(typed, field.name), Struct):
+            _adopt_types(settings[field.encode_name], value)
+        elif field.encode_name in settings:
+            settings[field.encode_name] = value
 
 
 def with_server_infos(config: Config, controller: Endpoint, roster: Mapping[int, Member]) -> DictConfig:
@@ -126,18 +142,38 @@ def with_server_infos(config: Config, controller: Endpoint, roster: Mapping[int,
 def _plain(conf: Source) -> Config:
     try:
         if isinstance(conf, str | os.PathLike):
-            loaded = OmegaConf.load(os.fspath(conf))
-            if not isinstance(loaded, DictConfig):
-                raise ConfigError(f"{os.fspath(conf)} must hold a mapping of settings")
-            conf = loaded
+            conf = _load(Path(conf))
         if isinstance(conf, DictConfig):
-            return OmegaConf.to_container(conf, resolve=True)  # type: ignore[return-value]
-    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+            return _interpolated(conf, packaged())
+    except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise ConfigError(f"the settings can't be read: {' '.join(str(error).split())}") from error
     if conf is not None and not isinstance(conf, Mapping):
         raise ConfigError(f"settings are a DictConfig, a dict or the path of a YAML file, not {type(conf).__name__}")
     given: Mapping[Any, Any] = conf or {}
     return {key: _plain(value) if isinstance(value, Mapping) else value for key, value in given.items()}
+
+
+def _load(path: Path) -> DictConfig:
+    with path.open("rb") as file:
+        if not isinstance(yaml.compose(file, yaml.SafeLoader), yaml.MappingNode | None):
+            raise ConfigError(f"{path} must hold a mapping of settings")
+        file.seek(0)
+        return OmegaConf.load(file)  # type: ignore[return-value]
+
+
+def _interpolated(conf: DictConfig, defaults: Any) -> Config:
+    """A key that has no effect here, as in another backend's block, need not have a value."""
+    known, plain = defaults if isinstance(defaults, dict) else {}, dict[Any, Any]()
+    for key in conf:
+        try:
+            value = conf[key]
+            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_list(value) else value
+        except OmegaConfBaseException:
+            if key in known:
+                raise
+            value = None
+        plain[key] = _interpolated(value, known.get(key)) if isinstance(value, DictConfig) else value
+    return plain
 
 
 def _merge(defaults: Config, given: Mapping[str, Any], prefix: str) -> Config:
@@ -166,7 +202,7 @@ def _check_unknown(path: str, key: str, known: list[str], value: Any) -> None:
         raise ConfigError(f"unknown setting {path}; did you mean {path.removesuffix(key)}{by_lower[close[0]]}?")
     if homes := [
         full
-        for full in _paths(_packaged(), "")
+        for full in _paths(packaged(), "")
         if full.endswith(f".{path}") or (f".{full}".endswith(f".{key}") and "_" in key)
     ]:
         raise ConfigError(f"unknown setting {path}; did you mean {homes[0]}?")

@@ -15,7 +15,7 @@ from transfer_queue.client import checkpoint
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import discovery
 from transfer_queue.errors import NotInitialized
-from transfer_queue.wire.info import ZMQServerInfo
+from transfer_queue.wire.info import Endpoint, ZMQServerInfo
 
 if TYPE_CHECKING:
     from transfer_queue.client.api import TransferQueueClient
@@ -31,15 +31,20 @@ class _Attachment:
 
 _attached: _Attachment | None = None
 _started: "list[tuple[int, Deployment]]" = []  # with the process that owns each; strong, or Ray would end the actors
+_inherited: dict[str, Endpoint] = {}
 _lock = threading.RLock()
 
 
-def _renew_lock() -> None:
+def _after_fork() -> None:
+    """The parent's connection to Ray would hang here, so a child finds the deployment by its address."""
     global _lock
     _lock = threading.RLock()
+    if _attached is not None:
+        _attached.on_ray = False
+        _inherited[_attached.config["name"]] = _attached.client.controller_info.endpoint
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def init(conf: configs.Source = None) -> DictConfig:
@@ -68,17 +73,21 @@ def _still_serves(attached: _Attachment, conf: configs.Source) -> bool:
     if attached.on_ray and discovery.is_on_ray():  # `ray.kill` returns before the process has gone
         current = discovery.find_on_ray(attached.config["name"])
         return current is not None and current.token == connection.controller.token
+    if any(owner == os.getpid() and started.endpoint == connection.controller for owner, started in _started):
+        return False  # it ends with the job that `ray.shutdown` ended
     return discovery.answers(connection.controller)
 
 
 def _attach(conf: configs.Source) -> _Attachment:
     name, config = configs.name_of(conf), None
-    controller = None if discovery.is_on_ray() else discovery.find_recorded(name)
+    controller = _inherited.get(name)
+    if controller is None or not discovery.answers(controller):
+        controller = None if discovery.is_on_ray() else discovery.find_recorded(name)
     on_ray = controller is None
     while controller is None:
-        from transfer_queue.cluster import deployment
+        from transfer_queue.cluster import actors, deployment
 
-        deployment.connect_ray()
+        actors.connect_ray()
         if (controller := discovery.find_on_ray(name)) is None:
             wanted = configs.resolve(conf)
             if started := deployment.start(wanted, detached=False):  # else another process won the race
@@ -102,10 +111,9 @@ def close() -> None:
         attached, _attached = _attached, None
         if attached is not None:
             attached.client.close()
-        while _started:
-            owner, deployment = _started.pop()
-            if owner == os.getpid():
-                deployment.stop()
+        # A forked child keeps what it inherited: dropping an actor's handle would write to the parent's Ray sockets.
+        while _started and _started[-1][0] == os.getpid():
+            _started.pop()[1].stop()
 
 
 def get_client() -> "TransferQueueClient":

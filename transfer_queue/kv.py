@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensordict import TensorDict
@@ -49,6 +49,8 @@ def _kv_batch_put(
     timeout: float | None = None,
 ) -> Op[KVBatchMeta]:
     """Adds or replaces fields of these rows, and merges their tags, all at once."""
+    if isinstance(keys, set | frozenset):
+        raise WrongType("keys must be in the order of their rows, so not a set")
     keys, partition = as_keys(keys), as_name(partition_id, "partition_id")
     if data_parser is not None or len(keys) > 64:
         yield Point.ALONE
@@ -63,7 +65,9 @@ def _kv_batch_put(
             f"`keys` with length {len(keys)} does not match the `fields` TensorDict with batch_size {batch.size}"
         )
     if tags is not None:
-        if len(tags) != len(keys):
+        if isinstance(tags, Mapping) or not isinstance(tags, Iterable):
+            raise WrongType(f"tags must be a list with a dict for each key, not {type(tags).__name__}")
+        if len(tags := list(tags)) != len(keys):
             raise InvalidRequest(f"keys with length {len(keys)} does not match length of tags {len(tags)}")
         batch.tags = wrap_tags(tags)
     batch.keys = keys

@@ -1,8 +1,8 @@
 """The client. Each call is written once, and offered both blocking and as `async_…`."""
 
+import array
 import contextlib
 import functools
-import operator
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,19 +14,18 @@ from transfer_queue.client import handwired
 from transfer_queue.client.access import Access, Described, Target
 from transfer_queue.client.connection import Connection, as_name, as_names
 from transfer_queue.client.loop import awaitable, both, drive
-from transfer_queue.client.metas import batch_meta, note_written, target_of
+from transfer_queue.client.metas import as_meta, batch_meta, empty_columns, empty_meta, note_written, target_of
 from transfer_queue.client.steps import Op, Point, blocking, run
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.internals import make_tensordict
 from transfer_queue.codec.layouts import Decoder
 from transfer_queue.codec.tensors import DataParser, encode_batch
-from transfer_queue.errors import FieldError, InvalidRequest, StorageKeyNotFoundError, some
+from transfer_queue.errors import FieldError, InvalidRequest, StorageKeyNotFoundError, WrongType, some
 from transfer_queue.metadata import BatchMeta
 from transfer_queue.sampler.builtin import at_least
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.info import ZMQServerInfo
-from transfer_queue.wire.limits import MAX_FIELDS
+from transfer_queue.wire.limits import MAX_FIELDS, MAX_RESERVED_ROWS
 from transfer_queue.wire.values import wrap_tags, wrap_where
 
 Where = Mapping[str, Any] | None
@@ -49,6 +48,15 @@ def as_keys(keys: Any) -> list[str]:
     if not (names := as_names(keys, "key")):
         raise InvalidRequest("Received an empty list as keys.")
     return names
+
+
+def as_ids(ids: Any) -> list[int]:
+    """One id stands for a list of one."""
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    try:
+        return array.array("q", ids if isinstance(ids, Iterable) else [ids]).tolist()
+    except (TypeError, OverflowError) as error:
+        raise WrongType(f"global_indexes must be 64-bit integers: {error}") from None
 
 
 class Lease:
@@ -116,14 +124,14 @@ class AsyncTransferQueueClient:
         if metadata is not None or data_parser is not None:
             yield Point.ALONE
         access, timeout = self.connection.open(timeout)
-        batch = encode(data, data_parser)
+        batch = encode(data, data_parser, None if metadata is None else as_meta(metadata).size)
         if metadata is not None:
             if batch.size != metadata.size:
                 raise InvalidRequest(f"the data has {batch.size} rows, but the metadata has {metadata.size}")
             return (yield from self._update(metadata, batch, timeout))
         partition = as_name(partition_id, "partition_id")
         if not batch.size:
-            return BatchMeta()
+            return empty_meta(data, batch.columns)
         written = yield from access.put_rows(partition, batch, timeout)
         meta = BatchMeta(c.ints(written.ids).tolist(), [partition] * batch.size, epoch=written.epoch)
         return note_written(meta, batch, [written])
@@ -141,7 +149,7 @@ class AsyncTransferQueueClient:
 
     def _set_custom_meta(self, metadata: BatchMeta, *, timeout: float | None = None) -> Op[None]:
         """Merges into the rows' tags the keys that have changed since the metadata was fetched."""
-        yield from self._update(metadata, Batch(metadata.size, {}), timeout)
+        yield from self._update(metadata, Batch(as_meta(metadata).size, {}), timeout)
 
     # Taking
 
@@ -173,7 +181,9 @@ class AsyncTransferQueueClient:
             return batch_meta(located.rows[0])
         if mode != "insert" or where is not None:
             raise InvalidRequest(f"mode must be fetch, force_fetch or insert (which takes no where), not {mode!r}")
-        commit = m.Commit([m.Put(m.Selection(partition), at_least(1, "batch_size", batch_size))])
+        if (batch_size := at_least(1, "batch_size", batch_size)) > MAX_RESERVED_ROWS:
+            raise InvalidRequest(f"an insert asks for {batch_size:,} rows; the limit is {MAX_RESERVED_ROWS:,}")
+        commit = m.Commit([m.Put(m.Selection(partition), batch_size)])
         (written,) = yield from self.connection.call(commit, list[m.Written], timeout)
         unwritten = {field: c.pack(np.zeros((batch_size, c.SHAPE), np.int64)) for field in fields}
         return batch_meta(m.Rows(partition, written.epoch, written.ids, unwritten))
@@ -279,7 +289,7 @@ class AsyncTransferQueueClient:
         """The current values of the metadata's fields and rows, in that order."""
         access, timeout = self.connection.open(timeout)
         batch = yield from self._read_meta(
-            access, metadata, self.decoder(access, layout, padding_value, device), timeout
+            access, as_meta(metadata), self.decoder(access, layout, padding_value, device), timeout
         )
         if metadata.receipt and metadata.field_schema.keys() >= set(metadata.receipt[1]):
             yield Point.HANDOVER
@@ -291,7 +301,7 @@ class AsyncTransferQueueClient:
     def _read_meta(access: Access, meta: BatchMeta, decoder: Decoder, timeout: float) -> Op[TensorDict]:
         fields = meta.field_names
         if not (meta.size and fields):
-            return make_tensordict({}, 0, None)
+            return decoder.empty(empty_columns(meta))
 
         def require_all(described: Described) -> Described:
             for field in fields:
@@ -326,8 +336,7 @@ class AsyncTransferQueueClient:
         self, global_indexes: Iterable[int] | int, partition_id: str, *, timeout: float | None = None
     ) -> Op[list[str | None]]:
         """Each row's key; None for a row that has none, or is gone."""
-        ids = list(map(operator.index, global_indexes if isinstance(global_indexes, Iterable) else [global_indexes]))
-        if not ids:
+        if not (ids := as_ids(global_indexes)):
             raise InvalidRequest("Received an empty list as global_indexes.")
         (rows,) = Target.of_ids(ids, [as_name(partition_id, "partition_id")], None).rows
         return (yield from self.connection.call(m.KeysOf(rows), list[str | None], timeout))
@@ -354,7 +363,7 @@ class AsyncTransferQueueClient:
 
     def _clear_samples(self, metadata: BatchMeta, *, timeout: float | None = None) -> Op[None]:
         """Removes these rows. What is already gone is no error."""
-        if metadata.size:
+        if as_meta(metadata).size:
             yield from self.connection.call(m.Clear(target_of(metadata).rows, epoch=metadata.epoch), m.Amount, timeout)
 
     def _clear_partition(self, partition_id: str, *, timeout: float | None = None) -> Op[None]:

@@ -8,6 +8,7 @@ from transfer_queue.client.connection import Connection
 from transfer_queue.client.settings import ClientSettings
 from transfer_queue.client.steps import Op
 from transfer_queue.client.units import UnitLink
+from transfer_queue.config import packaged
 from transfer_queue.errors import ConfigError
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.info import ZMQServerInfo
@@ -18,16 +19,20 @@ _KEYS = set(ClientSettings.__struct_fields__) - {"replicas"}
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := settings.keys() - _KEYS:
         raise ConfigError(f"unknown client setting {min(unknown)!r}; there are {', '.join(sorted(_KEYS))}")
-    return {
+    given = {
         key: dict(value) if isinstance(value, Mapping) else value
         for key, value in settings.items()
         if value is not None
     }
+    ClientSettings.of(packaged(), given)
+    return given
 
 
 def client_settings(manager_type: str, config: Mapping[str, Any]) -> dict[str, Any]:
     if manager_type not in ("SimpleStorage", "AsyncSimpleStorageManager"):
         raise ConfigError(f"manager_type is {manager_type!r}, but the only backend is SimpleStorage")
+    if not isinstance(config, Mapping):
+        raise ConfigError(f"config must be a DictConfig or a dict, not {type(config).__name__}")
     given = config.get("client")
     return checked_settings({key: given[key] for key in given if key in _KEYS}) if isinstance(given, Mapping) else {}
 

@@ -1,19 +1,40 @@
 """Between the controller's replies and BatchMeta."""
 
+from collections.abc import Collection
+from typing import Any
+
 import numpy as np
 
 from transfer_queue.client.access import Target
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.layouts import schema_of
+from transfer_queue.codec.tensors import columns_of, empty_column
 from transfer_queue.errors import WrongType
 from transfer_queue.metadata import BatchMeta
+from transfer_queue.schema import describe_column
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 
+_EMPTY_COLUMN = "empty_column"
 
-def target_of(meta: BatchMeta) -> Target:
+
+def as_meta(meta: Any) -> BatchMeta:
     if not isinstance(meta, BatchMeta):
         raise WrongType(f"metadata must be a BatchMeta, not {type(meta).__name__}")
+    return meta
+
+
+def empty_meta(data: Any, fields: Collection[str]) -> BatchMeta:
+    """A put of no rows stores nothing, so its meta carries the columns' dtypes and shapes."""
+    columns = {field: empty_column(value) for field, value in columns_of(data)[0].items() if field in fields}
+    return BatchMeta([], [], {f: describe_column(column) | {_EMPTY_COLUMN: column} for f, column in columns.items()})
+
+
+def empty_columns(meta: BatchMeta) -> dict[str, Any]:
+    return {f: schema[_EMPTY_COLUMN] for f, schema in sorted(meta.field_schema.items()) if _EMPTY_COLUMN in schema}
+
+
+def target_of(meta: BatchMeta) -> Target:
     return Target.of_ids(meta.global_indexes, meta.partition_ids, meta.epoch)
 
 

@@ -1,13 +1,15 @@
 """The Ray actors. Ray starts, places, restarts and names them; no data goes through it."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from transfer_queue.cluster import services
+from transfer_queue.cluster import discovery, services
 from transfer_queue.errors import TimedOut
 from transfer_queue.storage.shelf import UnitSettings
 from transfer_queue.wire.home import Home
@@ -16,8 +18,31 @@ from transfer_queue.wire.info import ZMQServerInfo
 START_SECONDS = 120.0
 
 
+def connect_ray() -> None:
+    """To the running cluster, else to a local one that ends with this process."""
+    if not ray.is_initialized():
+        ray.init(include_dashboard=False, ignore_reinit_error=True)
+
+
 def _home(state_dir: str | None) -> Home:
     return Home.named(str(ray.get_runtime_context().get_actor_id()), state_dir)
+
+
+@dataclass(frozen=True)
+class ControllerName:
+    """One deployment's controller. A handle among an actor's arguments could make Ray unable to restart that actor."""
+
+    deployment: str
+    actor_id: str
+
+    @classmethod
+    def of(cls, deployment: str, handle: Any) -> "ControllerName":
+        return cls(deployment, handle._actor_id.hex())
+
+    def find(self) -> Any:
+        """None once it is gone for good."""
+        handle = discovery.find_actor(discovery.controller_name(self.deployment))
+        return handle if handle and self.of(self.deployment, handle) == self else None
 
 
 class ControllerActor:
@@ -60,7 +85,7 @@ class UnitActor:
         *,
         settings: UnitSettings | None = None,
         state_dir: str | None = None,
-        controller: Any = None,
+        controller: ControllerName | None = None,
     ) -> None:
         self._home, self._controller = _home(state_dir), controller
         self._self = ray.get_runtime_context().current_actor if controller else None
@@ -81,12 +106,14 @@ class UnitActor:
 
     def _follow_controller(self) -> None:
         """Waits while the controller starts or restarts, and ends this unit once it is gone for good."""
-        try:
-            if self._controller:
-                self._server.join(ray.get(self._controller.get_zmq_server_info.remote()).endpoint)
-        except ray.exceptions.ActorDiedError:
-            self.retire()
-            ray.kill(self._self)  # type: ignore[arg-type]
+        if (followed := self._controller) is None:
+            return
+        with contextlib.suppress(ray.exceptions.ActorDiedError):
+            if controller := followed.find():
+                self._server.join(ray.get(controller.get_zmq_server_info.remote()).endpoint)
+                return
+        self.retire()
+        ray.kill(self._self)  # type: ignore[arg-type]
 
 
 # Reserving no CPU lets them start on a cluster that is full.
@@ -111,6 +138,7 @@ def process_zmq_server_info(handlers: Any) -> Any:
 
 def get_placement_group(num_ray_actors: int, num_cpus_per_actor: float = 1) -> PlacementGroup:
     """A bundle for each actor, spread over the nodes. The actors need no CPU, so it settles for what is free."""
+    connect_ray()
     free = ray.available_resources().get("CPU", 0)
     fits = free >= num_ray_actors * num_cpus_per_actor > 0
     for bundle in [{"CPU": num_cpus_per_actor}] * fits + [{"memory": 1.0}]:

@@ -14,6 +14,7 @@ from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import discovery
 from transfer_queue.cluster.actors import (
     START_SECONDS,
+    ControllerName,
     SimpleStorageUnit,
     TransferQueueController,
     process_zmq_server_info,
@@ -37,15 +38,9 @@ class Deployment:
     units: list[Any]
 
     def stop(self) -> None:
-        if discovery.is_on_ray():
-            with contextlib.suppress(ray.exceptions.RaySystemError):  # the handles are from an earlier `ray.init`
-                _stop(self.controller)
-
-
-def connect_ray() -> None:
-    """To the running cluster, else to a local one that ends with this process."""
-    if not ray.is_initialized():
-        ray.init(include_dashboard=False, ignore_reinit_error=True)
+        # Our own handles may be from before a `ray.shutdown`, and the name may be a later deployment's by now.
+        if discovery.is_on_ray() and (controller := ControllerName.of(self.name, self.controller).find()):
+            _stop(controller)
 
 
 def start(config: Config, detached: bool, nodes: Sequence[str] | None = None) -> Deployment | None:
@@ -99,7 +94,7 @@ def drain(name: str, admin: Admin, unit: str, progress: Callable[[int], None] = 
     controller = _controller(name)
     admin.drain(unit, progress)
     if actor := discovery.find_actor(_unit_prefix(controller) + unit):
-        _retire([actor])
+        _end([actor])
 
 
 def _controller(name: str) -> Any:
@@ -144,6 +139,7 @@ def _launch(
     config: Config, controller: Any, places: dict[str, str], detached: bool, actors: list[Any]
 ) -> dict[str, Any]:
     resource, units = checked(config).backend.storage.required_node_resource, {}
+    followed = ControllerName.of(config["name"], controller)
     for unit, node in places.items():
         units[unit] = SimpleStorageUnit.options(
             name=_unit_prefix(controller) + unit,
@@ -151,9 +147,7 @@ def _launch(
             lifetime="detached" if detached else None,
             resources={resource: _SLIVER} if resource else None,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),  # if the node dies, another will do
-        ).remote(
-            settings=unit_settings(config, unit), state_dir=config["controller"]["state_dir"], controller=controller
-        )
+        ).remote(settings=unit_settings(config, unit), state_dir=config["controller"]["state_dir"], controller=followed)
         actors.append(units[unit])
     process_zmq_server_info({"controller": controller, **units})
     return units
@@ -174,12 +168,14 @@ def _killing_on_failure(actors: list[Any]) -> Iterator[list[Any]]:
 
 
 def _stop(controller: Any) -> None:
-    _retire([controller, *filter(None, map(discovery.find_actor, _unit_actor_names(controller)))])
+    # Units first, or they would go looking for their controller.
+    _end(list(filter(None, map(discovery.find_actor, _unit_actor_names(controller)))), [controller])
 
 
-def _retire(actors: list[Any]) -> None:
+def _end(*stages: list[Any]) -> None:
     try:
-        ray.wait([actor.retire.remote() for actor in actors], num_returns=len(actors), timeout=_RETIRE_SECONDS)
+        for actors in filter(None, stages):
+            ray.wait([actor.retire.remote() for actor in actors], num_returns=len(actors), timeout=_RETIRE_SECONDS)
     finally:
-        for actor in actors:
+        for actor in itertools.chain(*stages):
             ray.kill(actor)

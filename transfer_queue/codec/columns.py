@@ -218,9 +218,11 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
 
 def _array(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Any:
-    """Types that numpy lacks are widened, by torch."""
+    """Types that numpy lacks are widened; the rare ones by torch."""
     if numpy_dtype(dtype).name == dtype:
         return np.frombuffer(data, dtype).reshape(shape)
+    if dtype == "bfloat16":  # the top half of a float32
+        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
     from transfer_queue.codec.tensors import widened
 
     return widened(data, dtype, shape)

@@ -64,4 +64,4 @@ def raw_bytes(tensor: torch.Tensor) -> Buffer:
 def as_tensor(data: Buffer, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(data, OnDevice):
         return data.data.view(dtype)
-    return torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype)
+    return torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")

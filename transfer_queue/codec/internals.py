@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch.nested._internal.nested_tensor import NestedTensor
 
-__all__ = ["NestedTensor", "jagged_parts", "make_jagged", "make_tensordict", "stack_values"]
+from transfer_queue.wire.cells import Ints, starts
+
+__all__ = ["NestedTensor", "jagged_parts", "make_jagged", "make_strided", "make_tensordict", "stack_values"]
 
 
 def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
@@ -17,6 +20,14 @@ def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torc
 def make_jagged(values: torch.Tensor, offsets: torch.Tensor, axis: int, shortest: int, longest: int) -> torch.Tensor:
     cache = {"min_seqlen": torch.empty(shortest, 0), "max_seqlen": torch.empty(longest, 0)}
     return NestedTensor(values, offsets, _ragged_idx=axis + 1, _metadata_cache=cache)
+
+
+def make_strided(values: torch.Tensor, shapes: Ints) -> torch.Tensor:
+    """Rows that lie end to end. The public constructor would copy them, and refuses several dtypes."""
+    strides = np.ones_like(shapes)
+    strides[:, :-1] = shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
+    layout = (torch.from_numpy(np.array(part, order="C")) for part in (shapes, strides, starts(shapes.prod(axis=1))))
+    return torch._nested_view_from_buffer(values, *layout)
 
 
 def make_tensordict(columns: dict[str, Any], rows: int, device: torch.device | None) -> TensorDict:

@@ -1,8 +1,10 @@
 """Columns that were read, into a TensorDict of the caller's own memory."""
 
+import contextlib
 import functools
 import itertools
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_coll
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column
 from transfer_queue.codec.devices import OnDevice, as_tensor
-from transfer_queue.codec.internals import NestedTensor, jagged_parts, make_jagged, make_tensordict
+from transfer_queue.codec.internals import NestedTensor, jagged_parts, make_jagged, make_strided, make_tensordict
 from transfer_queue.codec.tensors import DTYPES, NestedRow, build_tensor
 from transfer_queue.errors import FieldError, InvalidRequest
 from transfer_queue.wire import cells as c
@@ -58,6 +60,14 @@ def schema_of(cells: Ints, varying: int) -> dict[str, Any]:
     return schema
 
 
+def _usable(device: Any) -> torch.device:
+    """An empty tensor fails now if there is no such device, and settles which GPU plain "cuda" means."""
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise InvalidRequest(f"device {device!r} can't be used: {str(error).splitlines()[0]}") from error
+
+
 class Decoder:
     """Serves one get."""
 
@@ -65,8 +75,9 @@ class Decoder:
         if layout not in LAYOUTS:
             raise InvalidRequest(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
         self._layout, self._padding, self._ragged_axis = layout, padding_value, ragged_axis
-        # An empty tensor fails now if there is no such device, and settles which GPU plain "cuda" means.
-        self._device = None if device is None else torch.empty(0, device=device).device
+        if type(padding_value) is not int and not isinstance(padding_value, numbers.Number):
+            raise InvalidRequest(f"padding_value must be a number, not {padding_value!r:.80}")
+        self._device = None if device is None else _usable(device)
         self._offsets: dict[bytes, tuple[torch.Tensor, int, int]] = {}
 
     def allocate(self, field: str, cells: Ints, varying: int, size: int) -> Buffer:
@@ -80,6 +91,10 @@ class Decoder:
     def decode(self, batch: Batch) -> TensorDict:
         columns = {field: self._column(field, batch.columns[field]) for field in sorted(batch.columns)}
         return make_tensordict(columns, batch.size if columns else 0, self._device)
+
+    def empty(self, columns: Mapping[str, Any]) -> TensorDict:
+        """A batch of no rows, from what `empty_column` made."""
+        return TensorDict(columns, [0], self._device).clone()
 
     def _column(self, field: str, column: Column) -> Any:
         cells = column.cells
@@ -98,8 +113,9 @@ class Decoder:
         assert isinstance(data, memoryview)
         if form.style == "padded":
             return self._deliver(_pad(field, data, dtype, shapes, self._padding))
-        rows = as_tensor(data, dtype).split(shapes.prod(axis=1).tolist())
-        return torch.nested.as_nested_tensor([r.view(s) for r, s in zip(rows, shapes.tolist())], device=self._device)
+        if self._device is not None and self._device.type == "meta":
+            raise FieldError(f"field {field!r} is ragged on several axes, which the meta device can't hold")
+        return make_strided(self._deliver(as_tensor(data, dtype)), shapes)
 
     def _form(self, field: str, cells: Ints, varying: int) -> _Form:
         first = cells[0].tolist()
@@ -142,10 +158,23 @@ class Decoder:
     def _deliver(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self._device is None else tensor.to(self._device)
 
+    def _deliver_within(self, value: Any, done: dict[int, Any]) -> Any:
+        """Also the tensors in dicts, lists and tuples. `done` keeps a value that rows share from being sent twice."""
+        if id(value) not in done:
+            done[id(value)] = value
+            if isinstance(value, torch.Tensor) or type(value) is TensorDict:
+                done[id(value)] = value.to(self._device)
+            elif type(value) is dict:
+                done[id(value)] = {key: self._deliver_within(item, done) for key, item in value.items()}
+            elif type(value) in (list, tuple):
+                done[id(value)] = type(value)(self._deliver_within(item, done) for item in value)
+        return done[id(value)]
+
     def _objects(self, field: str, column: Column) -> Any:
         values = column.tolist(allow_pickle=True, tensor=lambda *cell: self._deliver(build_tensor(*cell)))
         if self._layout == "auto" and _all_share_a_value(column):
-            return NonTensorData(values[0], batch_size=[len(values)])
+            value = values[0] if self._device is None else self._deliver_within(values[0], {})
+            return NonTensorData(value, batch_size=[len(values)])
         if (column.cells[:, KIND] == c.MSGPACK).all():
             return NonTensorStack(*values)
         return self._assemble(field, values)
@@ -159,6 +188,8 @@ class Decoder:
         if all(_is_sparse(value) and (value.shape, value.dtype) == (first.shape, first.dtype) for value in values):
             return self._deliver(torch.stack(values))
         values = [dict(value) if type(value) is NestedRow else value for value in values]
+        if self._device is not None:
+            values = self._deliver_within(values, {})
         return NonTensorStack(*(NonTensorData(value) if is_tensor_collection(value) else value for value in values))
 
     def _leaf(self, field: str, values: list[Any]) -> Any:
@@ -182,7 +213,7 @@ def split_batch(batch: TensorDict, parts: list[slice]) -> list[TensorDict]:
             values = values.narrow(axis, edges[0], edges[-1] - edges[0]).contiguous()
             return make_jagged(values, offsets, axis, min(lengths), max(lengths))
         if isinstance(column, torch.Tensor) and column.is_nested:
-            return torch.nested.as_nested_tensor([column[row] for row in rows], layout=column.layout)
+            return _nested_like(column, [column[row] for row in rows])
         if type(column) is TensorDict:
             return make_tensordict(
                 {name: rows_of(item, rows) for name, item in column.items()}, len(rows), column.device
@@ -190,6 +221,12 @@ def split_batch(batch: TensorDict, parts: list[slice]) -> list[TensorDict]:
         return column.narrow_copy(0, rows.start, len(rows)) if _is_sparse(column) else column[rows.start : rows.stop]
 
     return [rows_of(batch, range(len(batch))[part]) for part in parts]
+
+
+def _nested_like(column: torch.Tensor, rows: list[torch.Tensor]) -> torch.Tensor:
+    if column.layout is torch.jagged:
+        return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    return make_strided(torch.cat([row.reshape(-1) for row in rows]), np.array([row.shape for row in rows], np.int64))
 
 
 def _is_sparse(value: Any) -> bool:
@@ -213,18 +250,39 @@ def _promote(field: str, column: Column) -> tuple[memoryview, torch.dtype]:
     dtypes = list(dict.fromkeys(row.dtype for row in rows))
     clash = f"field {field!r} has rows of {' and '.join(map(str, dtypes))}"
     try:
-        common = functools.reduce(torch.promote_types, dtypes)
+        common = functools.reduce(_common_dtype, dtypes)
     except RuntimeError as error:
         raise FieldError(f"{clash}, which have no common dtype; get them separately") from error
     data = allocate(sum(map(len, rows)) * common.itemsize)
     for row, converted in zip(rows, as_tensor(data, common).split([len(row) for row in rows])):
         converted.copy_(row)
-        # Floats only ever widen. An integer at the top of its range can round up, and saturate on the way back.
-        if not (row.dtype is common or row.is_floating_point() or row.is_complex() or row.dtype is torch.bool):
-            real = converted.real if converted.is_complex() else converted
-            if not ((real.to(row.dtype) == row) & (real.double() < float(torch.iinfo(row.dtype).max + 1))).all():
-                raise FieldError(f"{clash}, and making them all {common} would change values; get them separately")
+        if not _is_unchanged(row, converted):
+            raise FieldError(f"{clash}, and making them all {common} would change values; get them separately")
     return data, common
+
+
+def _common_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """Torch promotes neither the wide unsigned types nor the 8-bit floats, so each first becomes one that it does."""
+
+    def ordinary(dtype: torch.dtype) -> torch.dtype:
+        if dtype in (torch.uint16, torch.uint32, torch.uint64):
+            return torch.int32 if dtype is torch.uint16 else torch.int64
+        return torch.float32 if "float8" in str(dtype) else dtype
+
+    return torch.promote_types(ordinary(a), ordinary(b))
+
+
+def _is_unchanged(row: torch.Tensor, converted: torch.Tensor) -> bool:
+    """Floats only ever widen. An integer can be rounded, overflow to infinity, or wrap around."""
+    if row.dtype is converted.dtype or row.is_floating_point() or row.is_complex() or row.dtype is torch.bool:
+        return True
+    real, limits = converted.real if converted.is_complex() else converted, torch.iinfo(row.dtype)
+    # Out of range, the way back could saturate or wrap onto the very value that it started from.
+    if real.is_floating_point():
+        in_range = (real.double() >= float(limits.min)) & (real.double() < float(limits.max + 1))
+    else:
+        in_range = real >= limits.min
+    return bool(in_range.all()) and torch.equal(real.to(row.dtype), row)
 
 
 def _interleave(data: memoryview, outer: int, widths: Ints) -> memoryview:
@@ -236,11 +294,15 @@ def _interleave(data: memoryview, outer: int, widths: Ints) -> memoryview:
     return joined
 
 
+def _filler(field: str, dtype: torch.dtype, value: float) -> torch.Tensor:
+    if dtype.is_floating_point or dtype.is_complex or value % 1 == 0:
+        with contextlib.suppress(RuntimeError, OverflowError):
+            return torch.full((1,), value, dtype=dtype, device="cpu")
+    raise FieldError(f"padding_value {value!r} does not fit field {field!r}, which is {dtype}")
+
+
 def _pad(field: str, data: memoryview, dtype: torch.dtype, shapes: Ints, value: float) -> torch.Tensor:
-    try:
-        filler = torch.full((1,), value, dtype=dtype)
-    except RuntimeError as error:
-        raise FieldError(f"padding_value {value!r} does not fit field {field!r}, which is {dtype}") from error
+    filler = _filler(field, dtype, value)
     full, item = shapes.max(axis=0).tolist(), f"u{dtype.itemsize}" if dtype.itemsize <= 8 else "c16"
     padded = np.empty((len(shapes), *full), item)
     padded[...] = filler.view(torch.uint8).numpy().view(item)[0]

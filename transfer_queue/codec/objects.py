@@ -11,6 +11,7 @@ from typing import Any
 
 import cloudpickle
 import msgspec
+import numpy as np
 
 from transfer_queue.wire.stream import HEADER
 from transfer_queue.wire.values import Unopened, encode, type_name
@@ -26,6 +27,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             from transfer_queue.codec.tensors import reduce_tensor
 
             return reduce_tensor(value)
+        if type(value) is np.ndarray and not value.flags.writeable:  # it would come back read-only
+            return value.copy("K").__reduce_ex__(5)
         return super().reducer_override(value)
 
 

@@ -7,13 +7,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, is_tensor_collection
+from tensordict import (
+    LazyStackedTensorDict,
+    MetaData,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    UnbatchedTensor,
+    is_tensor_collection,
+)
 
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column
 from transfer_queue.codec.devices import as_tensor, raw_bytes
 from transfer_queue.codec.internals import NestedTensor, jagged_parts, stack_values
-from transfer_queue.errors import FieldError, InvalidRequest
+from transfer_queue.errors import FieldError, InvalidRequest, some
 from transfer_queue.wire import cells as c
 from transfer_queue.wire.buffers import Buffer
 from transfer_queue.wire.values import type_name
@@ -24,6 +32,7 @@ DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name, _ in c.TYPES[c.PICKLE + 1 :] if hasattr(torch, name)
 }
 _CODES = {dtype: c.CODES[name] for name, dtype in DTYPES.items()}
+_NON_TENSORS = NonTensorData, NonTensorStack, MetaData
 
 
 # Pickles in checkpoints name `NestedRow` and `build_tensor`: they must stay in this module.
@@ -47,7 +56,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def reduce_tensor(tensor: torch.Tensor) -> Any:
     """How a tensor inside an object is pickled: its own values, not all of the storage that it views."""
     if not _is_dense(tensor):
-        return NotImplemented
+        return tensor.detach().cpu().__reduce_ex__(5)
     data = raw_bytes(tensor.detach().cpu())
     assert isinstance(data, memoryview)
     return build_tensor, (pickle.PickleBuffer(data), c.TYPES[_CODES[tensor.dtype]][0], tuple(tensor.shape))
@@ -63,25 +72,29 @@ class _Shared:
         self.data = value
 
 
-def encode_batch(data: Any, parser: DataParser | None = None, size: int | None = None) -> Batch:
-    """From a TensorDict, a dict of columns, or an object shaped like verl's DataProto."""
-    if is_tensor_collection(data):
+def columns_of(data: Any, size: int | None = None) -> tuple[dict[str, Any], int | None]:
+    """The columns of a TensorDict, a dict, or an object shaped like verl's DataProto; and its size, if it says."""
+    if type(data) is TensorDict or (is_tensor_collection(data) and not isinstance(data, _NON_TENSORS)):
         if not data.batch_size:
             raise InvalidRequest("the TensorDict has no batch_size, so it has no rows")
-        columns, size = dict(data.items()), data.batch_size[0]
-    elif isinstance(data, Mapping):
-        columns = dict(data)
-    elif all(hasattr(data, part) for part in ("batch", "non_tensor_batch", "meta_info")):
-        columns, size = _proto_columns(data), size if data.batch is None else data.batch.batch_size[0]
-    else:
-        raise InvalidRequest(f"`fields` can only be dict or TensorDict, or a DataProto, not {type_name(data)}")
+        return _members(data), data.batch_size[0]
+    if isinstance(data, Mapping) and not isinstance(data, _NON_TENSORS):
+        return dict(data), size
+    if all(hasattr(data, part) for part in ("batch", "non_tensor_batch", "meta_info")):
+        return _proto_columns(data), size if data.batch is None else data.batch.batch_size[0]
+    raise InvalidRequest(f"`fields` can only be dict or TensorDict, or a DataProto, not {type_name(data)}")
+
+
+def encode_batch(data: Any, parser: DataParser | None = None, size: int | None = None) -> Batch:
+    """`size` is for data that does not say how many rows it has."""
+    columns, size = columns_of(data, size)
     if parser is not None:
         parsed = parser(columns)
         if not isinstance(parsed, Mapping):
             raise InvalidRequest(f"data_parser must return a dict of columns, not {type_name(parsed)}")
-        columns = dict(parsed)
+        columns = _members(parsed)
     if size is None:
-        size = next((_length(value) for value in columns.values() if not isinstance(value, _Shared)), 0)
+        size = _count_rows(columns)
     batch = Batch(size, {})
     for field, value in columns.items():
         try:
@@ -98,7 +111,7 @@ def row_as_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for field, value in row.items():
         if not isinstance(value, torch.Tensor):
-            columns[field] = [value.data if isinstance(value, NonTensorData) else value]
+            columns[field] = _stacked([value])
         elif value.is_nested:
             raise FieldError(f"field {field!r} is nested. Please use (async)kv_batch_put for batch operation")
         else:
@@ -106,15 +119,47 @@ def row_as_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _length(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.size(0) if value.dim() else 0
-    return len(value) if hasattr(value, "__len__") else 0
+def _members(data: Any) -> dict[str, Any]:
+    """A lazy stack is read row by row: its own `items` fails on ragged rows, and skips what only some rows have."""
+    if type(data) is not LazyStackedTensorDict or data.stack_dim or not data.tensordicts:
+        return dict(data.items())
+    rows = [_members(row) for row in data.tensordicts]
+    for number, row in enumerate(rows):
+        if uneven := row.keys() ^ rows[0].keys():
+            raise FieldError(f"field {min(uneven)!r} is in only one of rows 0 and {number} of a lazy stack")
+    return {field: _stacked([row[field] for row in rows]) for field in rows[0]}
+
+
+def _stacked(values: list[Any]) -> Any:
+    if all(type(value) in (TensorDict, LazyStackedTensorDict) for value in values):
+        return LazyStackedTensorDict(*values, stack_dim=0)
+    return [_unwrapped(value) if type(value) in _NON_TENSORS else value for value in values]
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.tolist() if isinstance(value, NonTensorStack) else value.data
+
+
+def _count_rows(columns: Mapping[str, Any]) -> int:
+    for value in columns.values():
+        if isinstance(value, torch.Tensor):
+            if value.dim() and not isinstance(value, UnbatchedTensor):
+                return value.size(0)
+        elif is_tensor_collection(value):
+            if value.batch_size:
+                return int(value.batch_size[0])
+        elif isinstance(value, Mapping):
+            return _count_rows(value)
+        elif isinstance(value, list | tuple | Column) or (isinstance(value, np.ndarray) and value.ndim):
+            return len(value)
+    if columns:
+        raise FieldError(f"none of fields {some(list(columns))} has a value per row, so the number of rows is unknown")
+    return 0
 
 
 def _proto_columns(proto: Any) -> dict[str, Any]:
     parts = [
-        {} if proto.batch is None else dict(proto.batch.items()),
+        {} if proto.batch is None else _members(proto.batch),
         {field: list(values) for field, values in (proto.non_tensor_batch or {}).items()},
         {field: _Shared(value) for field, value in (proto.meta_info or {}).items()},
     ]
@@ -127,6 +172,8 @@ def _proto_columns(proto: Any) -> dict[str, Any]:
 def encode_column(value: Any, rows: int) -> Column:
     if isinstance(value, NestedTensor):
         return _jagged(value)
+    if type(value) is not torch.Tensor and _is_shared(value, rows):
+        return Column.shared(value.data, rows)
     if isinstance(value, torch.Tensor):
         if value.is_nested:
             return _strided_nested(value)
@@ -134,30 +181,57 @@ def encode_column(value: Any, rows: int) -> Column:
             raise FieldError("a tensor with no axes has no rows")
         if value.layout is torch.strided:
             return Column.of_shape(raw_bytes(value), _code(value), value.shape)
-    if isinstance(value, _Shared) or (isinstance(value, NonTensorData) and not _is_per_row(value.data, rows)):
-        return Column.shared(value.data, rows)
-    if isinstance(value, np.ndarray) and value.ndim and value.dtype.name in c.CODES:
+    if type(value) in (np.ndarray, np.memmap) and value.ndim and value.dtype.name in c.CODES:
         return Column.dense(value)
     return value if isinstance(value, Column) else Column.objects(_row_values(value, rows))
 
 
-def _is_per_row(data: Any, rows: int) -> bool:
-    return (isinstance(data, list) or (isinstance(data, np.ndarray) and data.ndim > 0)) and len(data) == rows
+def _is_shared(value: Any, rows: int) -> bool:
+    """Whether `value.data` is every row's value."""
+    if type(value) is list:
+        return False
+    if not isinstance(value, NonTensorData):
+        return isinstance(value, _Shared | MetaData | UnbatchedTensor)
+    data = value.data
+    return not ((isinstance(data, list) or (isinstance(data, np.ndarray) and data.ndim > 0)) and len(data) == rows)
 
 
 def _row_values(value: Any, rows: int) -> list[Any]:
+    if type(value) is list:
+        return value
     if isinstance(value, NonTensorStack):
         return stack_values(value)
+    if _is_shared(value, rows):
+        return [value.data] * rows
     if isinstance(value, NonTensorData):
-        return list(value.data) if _is_per_row(value.data, rows) else [value.data] * rows
+        return list(value.data)
     if isinstance(value, torch.Tensor):
         return list(value.unbind()) if value.is_nested or value.layout is torch.strided else _sparse_rows(value)
-    if is_tensor_collection(value):
-        inner = {name: _row_values(column, rows) for name, column in value.items()}
-        return [NestedRow({name: values[row] for name, values in inner.items()}) for row in range(rows)]
+    if is_tensor_collection(value) or isinstance(value, Mapping):
+        return _nested_rows(value, rows)
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return list(value)
     raise FieldError(f"a {type_name(value)} is not a column; use a tensor, a list or a NonTensorData")
+
+
+def _nested_rows(value: Any, rows: int) -> list[Any]:
+    inner = {name: _row_values(column, rows) for name, column in _members(value).items()}
+    for name, values in inner.items():
+        if not isinstance(name, str):
+            raise FieldError(f"a dict of columns has strings for keys, not {name!r:.80}")
+        if len(values) != rows:
+            raise FieldError(f"its {name!r} has {len(values)} rows, but the batch has {rows}")
+    return [NestedRow({name: values[row] for name, values in inner.items()}) for row in range(rows)]
+
+
+def empty_column(value: Any) -> Any:
+    """What a column of no rows is read back as."""
+    if isinstance(value, torch.Tensor):
+        shape = [0] * value.dim() if value.is_nested else [0, *value.shape[1:]]
+        return torch.empty(shape, dtype=value.dtype, device="cpu")
+    if type(value) is TensorDict:
+        return TensorDict({name: empty_column(column) for name, column in value.items()}, [0])
+    return NonTensorData(None, batch_size=[0])
 
 
 def _code(tensor: torch.Tensor) -> int:

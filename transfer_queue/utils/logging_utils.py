@@ -6,4 +6,8 @@ def get_logger(name: str | None = None, default_level: str = "WARNING") -> loggi
     """A logger at the level that TQ_LOGGING_LEVEL names."""
     logger = logging.getLogger(name)
     logger.setLevel(os.environ.get("TQ_LOGGING_LEVEL", default_level).upper())
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        logger.addHandler(handler)
     return logger

@@ -288,6 +288,17 @@ def test_a_nested_tensordict_reads_alike_from_a_row_put_and_a_batch_put(store):
     assert tq.kv_batch_get(["a", "b"], "p")["x", "n"].tolist() == [1, 2]
 
 
+def test_a_nested_row_among_other_values_is_a_plain_dict(client):
+    metas = [client.put({"x": column}, partition_id="p") for column in ({"a": {"b": ["text"]}}, [None])]
+    assert_same(client.get_data(tq.BatchMeta.concat(metas)).get("x").tolist(), [{"a": {"b": "text"}}, None])
+
+
+def test_a_nested_tensor_inside_an_object_is_detached(client):
+    rows = [torch.randn(n, requires_grad=True) for n in (1, 2)]
+    (got,) = round_trip(client, [{"j": jagged(rows)}]).tolist()
+    assert_same(rows_of(got["j"]), rows)
+
+
 def test_a_lazy_stack_of_ragged_rows_is_a_batch(client):
     rows = [TensorDict({"x": torch.arange(n), "s": "s" * n, "in": {"y": torch.ones(n)}}, []) for n in (1, 3)]
     got = client.get_data(client.put(lazy_stack(rows), partition_id="p"))

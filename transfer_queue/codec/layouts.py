@@ -187,7 +187,7 @@ class Decoder:
             return make_tensordict(columns, len(values), self._device)
         if all(_is_sparse(value) and (value.shape, value.dtype) == (first.shape, first.dtype) for value in values):
             return self._deliver(torch.stack(values))
-        values = [dict(value) if type(value) is NestedRow else value for value in values]
+        values = list(map(_as_dicts, values))
         if self._device is not None:
             values = self._deliver_within(values, {})
         return NonTensorStack(*(NonTensorData(value) if is_tensor_collection(value) else value for value in values))
@@ -227,6 +227,10 @@ def _nested_like(column: torch.Tensor, rows: list[torch.Tensor]) -> torch.Tensor
     if column.layout is torch.jagged:
         return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
     return make_strided(torch.cat([row.reshape(-1) for row in rows]), np.array([row.shape for row in rows], np.int64))
+
+
+def _as_dicts(value: Any) -> Any:
+    return {name: _as_dicts(item) for name, item in value.items()} if type(value) is NestedRow else value
 
 
 def _is_sparse(value: Any) -> bool:

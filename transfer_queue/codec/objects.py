@@ -23,7 +23,7 @@ _decode_header = msgspec.msgpack.Decoder(tuple[str, list[int]]).decode
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if "torch" in sys.modules and type(value) is sys.modules["torch"].Tensor:
+        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
             from transfer_queue.codec.tensors import reduce_tensor
 
             return reduce_tensor(value)

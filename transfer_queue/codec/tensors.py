@@ -55,6 +55,8 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
     """How a tensor inside an object is pickled: its own values, not all of the storage that it views."""
+    if type(tensor) not in (torch.Tensor, NestedTensor):
+        return NotImplemented
     if not _is_dense(tensor):
         return tensor.detach().cpu().__reduce_ex__(5)
     data = raw_bytes(tensor.detach().cpu())
@@ -229,6 +231,8 @@ def empty_column(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         shape = [0] * value.dim() if value.is_nested else [0, *value.shape[1:]]
         return torch.empty(shape, dtype=value.dtype, device="cpu")
+    if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
+        return torch.empty(value.shape, dtype=DTYPES[value.dtype.name], device="cpu")
     if type(value) is TensorDict:
         return TensorDict({name: empty_column(column) for name, column in value.items()}, [0])
     return NonTensorData(None, batch_size=[0])

@@ -250,7 +250,7 @@ def percent(part: float, whole: float) -> str:
 
 
 def gauge(part: float, whole: float, width: int = 10) -> str:
-    filled = min(width, round(width * part / whole)) if whole else 0
+    filled = min(width - (part < whole), round(width * part / whole)) if whole else 0
     return f"{'█' * filled}{'░' * (width - filled)} {percent(part, whole):>4}"
 
 

@@ -33,8 +33,10 @@ def down(yes: Yes = False) -> None:
         record = discovery.read_record(result.name)
         if record and (given is None or target.same_address(given, record.ray_address)):
             _end_recorded(record, result, yes)
+        elif given and discovery.is_listening(given):
+            _end_on(local.cluster_at(given), result, yes)
         elif given:
-            _end_on(local.Cluster(given), result, yes)
+            printer.say(f"No Ray cluster answers at {given}.", "yellow")
         else:
             for cluster in local.running():
                 with target.unless_named():

@@ -65,7 +65,9 @@ class _Meter:
         self._history.append(rates)
         history = {name: [past[name] for past in self._history] for name in rates}
         backlogs = (Backlog(p.partition, *backlog) for p in self._admin.partitions() for backlog in p.backlog.items())
-        longest = heapq.nlargest(_MOST_BACKLOGS, backlogs, key=lambda backlog: backlog.rows)
+        longest = heapq.nlargest(
+            _MOST_BACKLOGS, (backlog for backlog in backlogs if backlog.rows), key=lambda backlog: backlog.rows
+        )
         return Frame(status, rates, history, percentiles, longest)
 
 
@@ -73,7 +75,7 @@ def _view(frame: Frame) -> printer.Parts:
     status, notes = frame.status, warnings(frame.status)
     yield printer.lines([headline(status), *[printer.facts(notes)] * bool(notes)])
     yield printer.table(
-        ["<", ">rows/s", ">bytes/s", ">p50", ">p99", "<rows/s, lately"],
+        ["<", ">rows/s", ">bytes/s", ">p50", ">p99", "<trend"],
         [_rate(frame, "put", "put"), _rate(frame, "taken"), _rate(frame, "read", "get"), _rate(frame, "cleared")],
     )
     room = max(4, printer.console().height - 15 - len(notes))
@@ -91,8 +93,7 @@ def _view(frame: Frame) -> printer.Parts:
                 printer.size(u.spilled),
                 printer.gauge(u.used, u.capacity),
             ]
-            for u in status.units
-            if u in units
+            for u in sorted(units, key=lambda unit: (len(unit.id), unit.id))
         ),
     )
     if backlogs := frame.backlogs[: room - len(units)]:
@@ -109,4 +110,4 @@ def _rate(frame: Frame, what: str, call: str | None = None) -> list[object]:
     moved = (
         [f"{printer.size(frame.per_second[f'bytes_{what}']):>10}", *frame.latency[call].cells()] if call else [""] * 3
     )
-    return [what, rows, *moved, printer.sparkline(frame.history[f"rows_{what}"]).rjust(_HISTORY)]
+    return [what, rows, *moved, printer.sparkline(frame.history[f"rows_{what}"])]

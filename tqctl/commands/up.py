@@ -81,7 +81,13 @@ def _settings(file: Path | None, pairs: list[str]) -> "Config":
         merged: Any = OmegaConf.merge(OmegaConf.load(file) if file else {}, OmegaConf.from_dotlist(pairs), named)
     except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, TypeError, OSError) as error:
         raise ConfigError(f"the settings can't be read: {' '.join(str(error).split())}") from error
-    return resolve(merged)
+    config = resolve(merged)
+    for group, key in (
+        (config["controller"], "state_dir"),
+        (config["backend"]["SimpleStorage"]["ssd_offload"], "path"),
+    ):
+        group[key] = group[key] and str(Path(group[key]).expanduser().absolute())  # the actors run elsewhere
+    return config
 
 
 def _serving(name: str) -> "Record | None":
@@ -118,10 +124,9 @@ def _ray() -> "Iterator[Cluster]":
     """A cluster that a job's own `ray.init()` started is not a candidate: it ends with that job."""
     from transfer_queue.cluster import local
 
-    ours = {cluster.address: cluster for cluster in local.running() if cluster.ours}
-    address = shared.ray_address or local.current_address() or next(iter(ours), None)
-    if address and not shared.wants_own_ray:
-        yield ours.get(address) or local.Cluster(address)
+    ours = (cluster.address for cluster in local.running() if cluster.ours)
+    if not shared.wants_own_ray and (address := shared.ray_address or local.current_address() or next(ours, None)):
+        yield local.cluster_at(address)
         return
     cluster = local.start()
     try:

@@ -19,7 +19,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 import psutil
 
@@ -61,7 +61,7 @@ def running() -> list[Cluster]:
 
 
 def _cluster_of(raylet: psutil.Process) -> Cluster | None:
-    flags = dict(word.partition("=")[::2] for word in raylet.cmdline())
+    flags = _flags(raylet)
     owner, folder = raylet.environ().get(_OWNER), Path(flags.get("--temp_dir", "/"))
     if raylet.uids().real != os.getuid() or _network(raylet.pid) != _network(os.getpid()) or owner == _THROWAWAY:
         return None
@@ -72,8 +72,16 @@ def _cluster_of(raylet: psutil.Process) -> Cluster | None:
     return Cluster(flags["--gcs-address"], ours)
 
 
+def _flags(process: psutil.Process) -> dict[str, str]:
+    return dict(word.partition("=")[::2] for word in process.cmdline())
+
+
 def _network(pid: int) -> str:
     return os.readlink(f"/proc/{pid}/ns/net") if sys.platform == "linux" else ""
+
+
+def cluster_at(address: str) -> Cluster:
+    return next((cluster for cluster in running() if cluster.address == address), Cluster(address))
 
 
 def current_address() -> str | None:
@@ -112,7 +120,7 @@ def connected(address: str) -> Iterator[None]:
     """Joins the cluster as a driver for the length of the block, in which `sys.stdout` leads nowhere."""
     if not responds(address):
         raise Unreachable(f"no Ray cluster answers at {address}")
-    if address.startswith(f"{_WITH_TOKEN}:") or any(found.ours and found.address == address for found in running()):
+    if address.startswith(f"{_WITH_TOKEN}:") or cluster_at(address).ours:
         os.environ.update(_HOST_SETTINGS[address.rpartition(":")[0]])
     import ray
 
@@ -149,7 +157,12 @@ def _without_rays_messages() -> Iterator[None]:
 
 def start() -> Cluster:
     """Starts a one-node cluster that outlives this process. `end` ends it."""
-    return _start_head({**os.environ, _OWNER: str(home().resolve())}, [])
+    current = current_address()
+    try:
+        return _start_head({**os.environ, _OWNER: str(home().resolve())}, [])
+    finally:
+        if current:  # other programs go on finding the cluster that they found before
+            _pointer(os.environ).write_text(current)
 
 
 @contextlib.contextmanager
@@ -168,7 +181,6 @@ def throwaway(
         stack.callback(end, head)
         stack.enter_context(connected(head.address))
         if second_node:
-            _pointer(settings).unlink()
             joining = [f"--address={head.address}", f"--resources={json.dumps({WORKER_RESOURCE: 1})}"]
             stack.callback(end, _start_node(head.address.rpartition(":")[0], settings, [*joining, *options]))
         yield head.address
@@ -189,32 +201,40 @@ def _start_node(host: str, environment: dict[str, str], options: Sequence[str]) 
     environment = {key: value for key, value in environment.items() if key not in ("RAY_ADDRESS", "TQCTL_NAME")}
     environment |= {**_HOST_SETTINGS[host], "PYTHONUNBUFFERED": "1"}
     command = [*_RAY, "start", "--block", "--disable-usage-stats", f"--node-ip-address={host}", *options]
-    pointer, started = _pointer(environment), time.time()
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
-        )
-        cluster = Cluster("", LocalRay(process.pid, psutil.Process(process.pid).create_time()))
+        # In a session of its own, and in a folder that nobody will remove, to outlive this process and its terminal.
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        process = subprocess.Popen(command, env=environment, cwd="/", start_new_session=True, **streams)
+        ours = LocalRay(process.pid, psutil.Process(process.pid).create_time())
         try:
-            _await_start(process, log, pointer, started)
-            cluster.address = _read(pointer)
+            _await_start(process, log.fileno())
+            return Cluster(_address_of(ours), ours)
         except BaseException:
-            end(cluster)
+            end(Cluster(_address_of(ours), ours))
             raise
-    process.returncode = 0  # `end` waits for it, or whoever inherits it does
-    return cluster
+        finally:
+            process.returncode = 0  # `end` waits for it, or whoever inherits it does
 
 
-def _await_start(process: "subprocess.Popen[bytes]", log: IO[bytes], pointer: Path, started: float) -> None:
-    """The last thing that `ray start` does is to write down the cluster's address."""
-    while not (_read(pointer) and pointer.stat().st_mtime >= started):
-        if process.poll() is not None:
-            log.seek(0)
-            lines = log.read().decode(errors="replace").strip().splitlines() or ["no message"]
-            raise TransferQueueError(f"Ray did not start: {lines[-1]}")
-        if time.time() > started + _START_SECONDS:
+def _await_start(process: "subprocess.Popen[bytes]", log: int) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        has_ended, said = process.poll() is not None, os.pread(log, 1 << 20, 0).decode(errors="replace").strip()
+        if has_ended:
+            raise TransferQueueError(f"Ray did not start: {(said.splitlines() or ['it gave no reason'])[-1]}")
+        if "--block" in said:  # the heading of the last thing that `ray start` prints
+            return
+        if time.monotonic() > deadline:
             raise TimedOut(f"Ray did not start within {_START_SECONDS:.0f} s")
         time.sleep(0.05)
+
+
+def _address_of(ours: LocalRay) -> str:
+    for process in _members(ours):
+        with contextlib.suppress(psutil.Error):
+            if process.name() == "raylet":
+                return _flags(process).get("--gcs-address", "")
+    return ""
 
 
 def wake(ours: LocalRay) -> bool:

@@ -166,9 +166,6 @@ def live(folder: Path, worker: str, life: int, seed: str, pause: float) -> None:
 def serve(folder: Path, seed: str, pause: float) -> None:
     warnings.filterwarnings("ignore", ".*left out of the result")
     torch.set_num_threads(1)
-    torch.nested.nested_tensor_from_jagged(
-        torch.zeros(1), torch.arange(2), min_seqlen=1, max_seqlen=1
-    )  # slow only once
     children = []  # never reaped, so that their ids stay theirs
     try:
         for worker, life in map(str.split, sys.stdin):

@@ -145,6 +145,7 @@ def _launch(
             name=_unit_prefix(controller) + unit,
             namespace=NAMESPACE,
             lifetime="detached" if detached else None,
+            memory=1,  # with a soft affinity, Ray places an actor that asks for nothing at random
             resources={resource: _SLIVER} if resource else None,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),  # if the node dies, another will do
         ).remote(settings=unit_settings(config, unit), state_dir=config["controller"]["state_dir"], controller=followed)

@@ -194,7 +194,7 @@ def test_tq_remote_moves_the_batch_over_the_link_to_a_second_host_and_back(testn
     address, nodes = two_hosts
     arguments = [*SMOKE, "--batch-size", "1024", "--address", address]
     before = psutil.net_io_counters(pernic=True)["eth0"]
-    (row,) = results("tq-remote", *arguments, "--worker-node", testnet[1][0])
+    (row,) = results("tq-remote", *arguments, "--units", "3", "--worker-node", testnet[1][0])
     after = psutil.net_io_counters(pernic=True)["eth0"]
     assert (row["placement"], row["transport"], row["verified"]) == ("cross-node", "zmq", True)
     moved = row["bytes"] * len(row["put_runs_s"] + row["warm_up_put_s"])

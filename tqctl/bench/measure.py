@@ -21,7 +21,7 @@ from transfer_queue.errors import TransferQueueError
 def measure(plan: Plan, begin_round: Callable[[str], None]) -> Report:
     results: list[Result] = []
     serials = itertools.count()  # no two rounds of a run write the same bytes
-    with open_site(plan) as site, _explaining_failures():
+    with _explaining_failures(), open_site(plan) as site:
         for case in plan.cases:
             with contextlib.closing(modes.transfers(case, site, plan)) as transfers:
                 for transfer, point in zip(transfers, plan.points):

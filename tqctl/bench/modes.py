@@ -11,6 +11,7 @@ import ray
 from tqctl.bench.choices import Mode, Placement
 from tqctl.bench.cluster import Site, uninterrupted
 from tqctl.bench.plan import Case, Plan, Workload
+from tqctl.failures import Failure
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import deployment
 from transfer_queue.config import resolve
@@ -147,15 +148,22 @@ def transfers(case: Case, site: Site, plan: Plan) -> Generator[Transfer, None, N
 
 @contextlib.contextmanager
 def _own_deployment(case: Case, site: Site, units: int) -> Iterator[Endpoint]:
-    name, storage = f"bench-{secrets.token_hex(6)}", {"num_data_storage_units": units}
     if case.mode is Mode.TQ_REMOTE:
         assert site.worker
-        nodes = [site.worker["NodeID"]]
+        hosts = [site.worker]
     else:  # spread over the hosts, of which a second node on this machine is not one
-        nodes = [node["NodeID"] for node in ray.nodes() if node["NodeID"] == site.client["NodeID"] or site.is_far(node)]
-    started = deployment.start(resolve({"name": name, "backend": {"SimpleStorage": storage}}), False, nodes)
+        hosts = [site.client, *(node for node in ray.nodes() if node["Alive"] and site.is_far(node))]
+    nodes, only_there = [host["NodeID"] for host in hosts], f"node:{hosts[0]['NodeManagerAddress']}"
+    storage = {"num_data_storage_units": units, "required_node_resource": only_there if len(hosts) == 1 else None}
+    config = resolve({"name": f"bench-{secrets.token_hex(6)}", "backend": {"SimpleStorage": storage}})
+    started = deployment.start(config, False, nodes)
     assert started, "the name is random"
     try:
+        asking = [unit.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()) for unit in started.units]
+        if not set(ray.get(asking)) <= set(nodes):
+            raise Failure(
+                f"Ray put a unit on the wrong node for {case.mode.value}", "Check the nodes with `ray status`."
+            )
         yield started.endpoint
     finally:
         with uninterrupted():

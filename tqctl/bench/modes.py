@@ -153,8 +153,7 @@ def _own_deployment(case: Case, site: Site, units: int) -> Iterator[Endpoint]:
         hosts = [site.worker]
     else:  # spread over the hosts, of which a second node on this machine is not one
         hosts = [site.client, *(node for node in ray.nodes() if node["Alive"] and site.is_far(node))]
-    nodes, only_there = [host["NodeID"] for host in hosts], f"node:{hosts[0]['NodeManagerAddress']}"
-    storage = {"num_data_storage_units": units, "required_node_resource": only_there if len(hosts) == 1 else None}
+    nodes, storage = [host["NodeID"] for host in hosts], {"num_data_storage_units": units}
     config = resolve({"name": f"bench-{secrets.token_hex(6)}", "backend": {"SimpleStorage": storage}})
     started = deployment.start(config, False, nodes)
     assert started, "the name is random"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDict
 
 from transfer_queue.client.access import Described, Target
@@ -104,7 +105,7 @@ def _kv_batch_get(
         kept = {}
         for field in described if selected is None else selected:
             present = described[field][0][:, c.KIND] if field in described else c.NOTHING
-            if len(present) and present.all():
+            if np.count_nonzero(present) == len(names):
                 kept[field] = described[field]
             elif present.any() or (strict and selected is not None):
                 lacking = [key for key, kind in zip(names, present.tolist()) if not kind] or names

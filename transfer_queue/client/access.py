@@ -18,7 +18,7 @@ from transfer_queue.wire import buffers
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.buffers import Buffer
-from transfer_queue.wire.cells import ADDRESS, Ints
+from transfer_queue.wire.cells import ADDRESS, SIZE, Ints
 from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES
 
 if TYPE_CHECKING:
@@ -95,11 +95,13 @@ class Access:
 
     def __init__(self, session: Session, overrides: Mapping[str, Any]) -> None:
         self.session, self.call = session, session.call
-        self.settings = ClientSettings.of(session.config, overrides)
-        self.transfers = Transfers(session, self.settings)
+        settings = ClientSettings.of(session.config, overrides)
+        self.transfers = Transfers(session, settings)
+        self.adopt(settings)
 
     def adopt(self, settings: ClientSettings) -> None:
         self.settings = self.transfers.settings = settings
+        self.session.may_use_streams = settings.transport == "auto"
 
     # Writing
 
@@ -232,6 +234,8 @@ class Access:
         self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, timeout: float
     ) -> dict[str, Column]:
         columns, ranges = {}, []
+        if described and len(next(iter(described.values()))[0]) == 1:
+            return self._read_row(described, extents, allocate, timeout)
         for index, (field, (stored, varying)) in enumerate(described.items()):
             cells = stored.copy()
             addresses, sizes, places, size = arrange(cells)
@@ -242,6 +246,21 @@ class Access:
             self.transfers.read(
                 [column.parts[0] for column in columns.values()], addresses, sizes, places, extents, timeout
             )
+        return columns
+
+    def _read_row(
+        self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, timeout: float
+    ) -> dict[str, Column]:
+        """One cell needs no arranging, and numpy's fixed costs would be most of a small get."""
+        columns, wanted = {}, []
+        for field, (stored, varying) in described.items():
+            cells = stored.copy()
+            address, size = cells.item(ADDRESS), cells.item(SIZE)
+            cells[0, ADDRESS], buffer = 0, allocate(field, stored, varying, size)
+            columns[field] = Column(cells, [buffer], varying)
+            if size:
+                wanted.append((buffer, address))
+        self.transfers.fill(wanted, extents, timeout)
         return columns
 
 

@@ -56,8 +56,11 @@ def open_stream(address: tuple[str, int] | str, endpoint: Endpoint, check: Calla
 def receive(stream: Stream, check: Callable[[], None]) -> bytes:
     """`check` raises when it is time to stop waiting."""
     while True:
-        with contextlib.suppress(TimeoutError):
+        try:
             return stream.receive()
+        except TimeoutError as error:
+            if error.errno:  # the connection's, not the slice's
+                raise
         check()
 
 
@@ -84,6 +87,14 @@ def receive_frame(dealer: Socket, check: Callable[[], None]) -> bytes:
             return dealer.recv()
         except zmq.Again:
             check()
+
+
+def ask(line: Stream | Socket, payload: bytes, check: Callable[[], None]) -> bytes:
+    if isinstance(line, Stream):
+        line.send(payload)
+        return receive(line, check)
+    line.send(payload, 0, copy=len(payload) < 1 << 20)
+    return receive_frame(line, check)
 
 
 class Pool(Generic[C]):

@@ -1,7 +1,8 @@
 """A process's standing with the controller.
 
-Calls go over ZMQ. The lifeline, a plain stream, tells each side that the other has gone, and brings the answers
-to parked calls. When it breaks, it is made again and the calls in flight are repeated; each takes effect once.
+Calls go over ZMQ, or on the controller's host over plain streams. The lifeline, another stream, tells each side
+that the other has gone, and brings the answers to parked calls. When it breaks, it is made again and the calls in
+flight are repeated; each takes effect once.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import msgspec
 
-from transfer_queue.client.channels import Pool, Socket, open_dealer, open_stream, receive, receive_frame, until
+from transfer_queue.client.channels import Pool, Socket, ask, open_dealer, open_stream, receive, until
 from transfer_queue.client.steps import Op, Point, Wait
 from transfer_queue.client.workers import steppers
 from transfer_queue.errors import (
@@ -32,7 +33,7 @@ from transfer_queue.errors import (
 )
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import MAX_CONTROLLER_MESSAGE, SERIAL_BITS
+from transfer_queue.wire.limits import INLINE_BYTES, MAX_CONTROLLER_MESSAGE, SERIAL_BITS
 from transfer_queue.wire.stream import Stream, decode_answer
 from transfer_queue.wire.values import encode, leave_pickled, load_pickled
 
@@ -65,8 +66,27 @@ class _Link:
         self.stream, self.client, self.number = stream, welcome.client, welcome.link
         self.memory = memory  # changes when the controller no longer remembers this client's calls
         self.dealers: Pool[Socket] = Pool(_POOL_SIZE)
+        self.streams: Pool[Stream] = Pool(_POOL_SIZE)
         self.sending = threading.Lock()
         self.broken = False
+
+    def close_pools(self) -> None:
+        self.dealers.close()
+        self.streams.close()
+
+
+class _Mailbox:
+    """For the answer to a call that may be parked. None means that the lifeline broke."""
+
+    filled = False
+    answer: m.Answer | None = None
+    bell: "Future[None] | None" = None  # made only if the call is parked
+
+    def fill(self, answer: m.Answer | None) -> None:
+        if not self.filled:
+            self.answer, self.filled = answer, True
+            if self.bell:
+                self.bell.set_result(None)
 
 
 class Session:
@@ -76,13 +96,14 @@ class Session:
         self.roster: dict[int, m.Member] = {}
         self.on_roster: Callable[[], None] = lambda: None
         self.host = ""  # the address by which this process reaches the controller
+        self.may_use_streams = True
         self.ended: TransferQueueError | None = None
         self._name, self._allow_pickle = name, allow_pickle
         self._link: _Link | None = None
         self._changed = threading.Condition()
         self._trouble = "no answer"
         self._seqs, self._serials = itertools.count(1), itertools.count()
-        self._mailboxes: dict[int, Future[m.Answer | None]] = {}
+        self._mailboxes: dict[int, _Mailbox] = {}
         self._received: deque[int] = deque()
         self._timings: deque[tuple[Literal["put", "get"], float]] = deque(maxlen=256)
         self._notices: dict[int, m.Notice] = {}
@@ -114,9 +135,11 @@ class Session:
                         f"{self.controller!r} was out of reach for so long that it has forgotten the call"
                     )
                 sent_by = link
-                with contextlib.suppress(_Broken):
+                try:
                     answer = yield from self._attempt(link, seq, request, deadline)
                     break
+                except _Broken:
+                    continue
             if answer.failure is None:
                 result: T = decoder(cast(Any, reply), self._allow_pickle)(answer.body)
                 if isinstance(request, _UNDOABLE):
@@ -150,7 +173,7 @@ class Session:
             self._send(link, m.Goodbye())
             with contextlib.suppress(OSError):
                 link.stream.socket.shutdown(socket.SHUT_WR)
-            link.dealers.close()
+            link.close_pools()
 
     # Calls
 
@@ -172,12 +195,7 @@ class Session:
             if time.monotonic() > deadline + GRACE:
                 raise Unreachable(f"{self.controller!r} does not answer")
 
-        def exchange(dealer: Socket) -> bytes:
-            dealer.send(payload, 0, copy=len(payload) < 1 << 20)
-            return receive_frame(dealer, check)
-
-        mailbox = self._mailboxes[seq] = Future()
-        mailbox.set_running_or_notify_cancel()
+        mailbox = self._mailboxes[seq] = _Mailbox()
         call, notices = self._envelope(link, seq, request, deadline - time.monotonic())
         try:
             payload = encode(call)
@@ -185,21 +203,39 @@ class Session:
             raise InvalidRequest(f"an argument can't be sent: {error}") from error
         if len(payload) > MAX_CONTROLLER_MESSAGE:
             raise InvalidRequest(f"the call's keys, tags and shapes pass {MAX_CONTROLLER_MESSAGE:,} bytes; split it")
-        answer = decode_answer(link.dealers.use(lambda: open_dealer(self.controller), exchange, check))
+        answer = decode_answer(self._exchange(link, payload, check))
         if answer.failure and answer.failure.kind == Unreachable.__name__:
             self._break(link)
             raise _Broken
         for number in notices if answer.seq else ():
             self._notices.pop(number, None)
-        while answer.parked:
-            if not mailbox.done():
-                check()
-                yield Wait(deadline + GRACE + 0.001, mailbox)
-            elif (pushed := mailbox.result()) is None:
-                raise _Broken
-            else:
-                answer = pushed
-        return answer
+        if not answer.parked:
+            return answer
+        bell = Future[None]()
+        bell.set_running_or_notify_cancel()
+        mailbox.bell = bell
+        while not mailbox.filled:
+            check()
+            yield Wait(deadline + GRACE + 0.001, bell)
+        if mailbox.answer is None:
+            raise _Broken
+        return mailbox.answer
+
+    def _exchange(self, link: _Link, payload: bytes, check: Callable[[], None]) -> bytes:
+        """On the controller's own host a small call takes a plain stream, which wakes half as many threads."""
+        at = self.controller
+        if not (self.may_use_streams and self.host == at.host and len(payload) <= INLINE_BYTES):
+            return link.dealers.use(lambda: open_dealer(at), lambda line: ask(line, payload, check), check)
+        try:
+            address = at.host, int(at.stream)
+            return link.streams.use(
+                lambda: open_stream(address, at, check), lambda line: ask(line, payload, check), check
+            )
+        except Unreachable:
+            raise
+        except OSError:
+            self._break(link)
+            raise _Broken from None
 
     def _envelope(self, link: _Link, seq: int, request: m.Request, timeout: float) -> tuple[m.Call, list[int]]:
         notices = self._notices.copy()
@@ -283,7 +319,7 @@ class Session:
                 self._on_push(_decode_push(receive(link.stream, check)))
         link.broken = True
         link.stream.close()
-        link.dealers.close()
+        link.close_pools()
         self._flushes.clear()
         for seq in list(self._mailboxes):
             self._deliver(seq, None)
@@ -299,13 +335,15 @@ class Session:
             self._deliver(push.seq, push)
 
     def _deliver(self, seq: int, answer: m.Answer | None) -> None:
-        if (mailbox := self._mailboxes.get(seq)) and not mailbox.done():
-            mailbox.set_result(answer)
+        if mailbox := self._mailboxes.get(seq):
+            mailbox.fill(answer)
 
 
 def _drain(items: "deque[T]") -> list[T]:
     drained = []
-    with contextlib.suppress(IndexError):  # another thread took the last
-        while items:
+    while items:
+        try:
             drained.append(items.popleft())
+        except IndexError:  # another thread took the last
+            break
     return drained

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.buffers import Buffer
 from transfer_queue.wire.cells import Ints
-from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES
+from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES, INLINE_BYTES, MAX_FIELDS
 
 TARGET_BITS = 44  # a place in a read's results is a buffer's index, then an offset of this many bits
 _COPY_THREADS = min(CORES, 12)
@@ -56,7 +56,8 @@ class Transfers:
         self._links: dict[int, UnitLink] = {}
         self._lock = threading.Lock()
         self._turns = itertools.count()
-        session.on_roster = self._close_departed
+        session.on_roster = self._review_roster
+        self._review_roster()
 
     def link(self, member: m.Member) -> UnitLink:
         if (link := self._links.get(member.serial)) is None:
@@ -64,12 +65,15 @@ class Transfers:
                 link = self._links.setdefault(
                     member.serial, UnitLink(member.endpoint, self.settings.transport == "auto")
                 )
-            self._close_departed()
+            self._review_roster()
         return link
 
-    def _close_departed(self) -> None:
+    def _review_roster(self) -> None:
         with self._lock:
-            for serial in self._links.keys() - self._session.roster.keys():
+            roster = self._session.roster
+            usable = [member for member in roster.values() if member.alive and not member.draining]
+            self._tiers = list(filter(self._is_near, usable)), list(itertools.filterfalse(self._is_near, usable))
+            for serial in self._links.keys() - roster.keys():
                 self._links.pop(serial).close()
 
     def _check(self, member: m.Member, timeout: float) -> Check:
@@ -96,21 +100,23 @@ class Transfers:
     def write(self, parts: Sequence[Buffer], reserve: bool, timeout: float, first: int = 0) -> list[m.Stored]:
         """Stores the parts, end to end, or raises having abandoned what it wrote. `first` continues a stripe."""
         client = self._session.connect(max(timeout, GRACE))
-        usable = [member for member in self._session.roster.values() if member.alive and not member.draining]
-        near = [member for member in usable if self._is_near(member)]
+        near, far = self._tiers
         # Always starting at the same unit keeps to pages that this process has mapped.
-        tiers, start = [near, [member for member in usable if not self._is_near(member)]], client + first
+        tiers, start = [near, far], client + first
         if self.settings.placement == "spread":
-            tiers, start = [usable], client + next(self._turns)
+            tiers, start = [near + far], client + next(self._turns)
         pieces = list(split_into_extents(parts))
         extents = [m.Stored(self._session.new_key(client), size, ()) for _, size in pieces]
 
         def place(index: int) -> None:
-            order = [tier[(start + index + step) % len(tier)] for tier in tiers for step in range(len(tier))]
+            order: list[m.Member] = []
+            for tier in filter(None, tiers):
+                turn = (start + index) % len(tier)
+                order += tier[turn:] + tier[:turn]
             self._place(extents[index], pieces[index][0], order, reserve, timeout)
 
         try:
-            run_each(place, range(len(pieces)), self._width(tiers[0] or usable) if len(pieces) > 1 else 1)
+            run_each(place, range(len(pieces)), self._width(tiers[0] or far) if len(pieces) > 1 else 1)
         except BaseException:
             self.abandon(extents)
             raise
@@ -119,9 +125,10 @@ class Transfers:
     def _place(
         self, extent: m.Stored, parts: list[Buffer], order: list[m.Member], reserve: bool, timeout: float
     ) -> None:
-        full, hosts = False, set()
+        full, hosts = False, set[str]()
         while order and len(extent.units) < self.settings.replicas:
-            member = order.pop(next((at for at, other in enumerate(order) if other.endpoint.host not in hosts), 0))
+            elsewhere = (at for at, other in enumerate(order) if other.endpoint.host not in hosts)
+            member = order.pop(next(elsewhere, 0) if hosts else 0)
             held, extent.units = extent.units, (*extent.units, member.serial)
             try:
                 if self.link(member).write(extent.key, parts, extent.size, reserve, self._check(member, timeout)):
@@ -169,19 +176,36 @@ class Transfers:
                 bounds = c.runs(job.extent)
                 keys = [stored[index].key for index in job.extent[bounds[:-1]].tolist()]
                 job = job._replace(extent=np.arange(len(keys)).repeat(bounds[1:] - bounds[:-1]))
-            try:
-                found = self.link(member).read(keys, job, targets, self._check(member, timeout))
-            except TimedOut:
-                raise
-            except OSError:
-                raise Missed(member.endpoint) from None
-            if not found:
-                raise Missed
+            self._read_from(member, lambda link, check: link.read(keys, job, targets, check), timeout)
 
         if len(sizes) == 1:
             return fetch(ranges)
         jobs, width = _jobs(ranges, np.array([member.serial for member in sources])), self._width(sources)
         run_each(fetch, jobs, 1 if width == _COPY_THREADS < _NETWORK_THREADS and sizes.sum() < FRAME_BYTES else width)
+
+    def fill(self, wanted: list[tuple[Buffer, int]], extents: dict[int, m.Stored], timeout: float) -> None:
+        """As `read`, for buffers that each take the bytes at one address."""
+        members = [self._source(extent) for extent in extents.values()]
+        small = sum(len(buffer) for buffer, _ in wanted) <= INLINE_BYTES and len(wanted) <= MAX_FIELDS
+        if small and members and members.count(members[0]) == len(members):
+            ranges = [(extents[at >> EXTENT_BITS].key, at % EXTENT_BYTES, len(buffer)) for buffer, at in wanted]
+            if all(offset + size <= EXTENT_BYTES for _, offset, size in ranges):
+                targets = [buffer for buffer, _ in wanted]
+                return self._read_from(members[0], lambda link, check: link.fetch(ranges, targets, check), timeout)
+        addresses, sizes = np.array([(at, len(buffer)) for buffer, at in wanted], np.int64).reshape(-1, 2).T
+        self.read(
+            [buffer for buffer, _ in wanted], addresses, sizes, np.arange(len(wanted)) << TARGET_BITS, extents, timeout
+        )
+
+    def _read_from(self, member: m.Member, read: Callable[[UnitLink, Check], bool], timeout: float) -> None:
+        try:
+            found = read(self.link(member), self._check(member, timeout))
+        except TimedOut:
+            raise
+        except OSError:
+            raise Missed(member.endpoint) from None
+        if not found:
+            raise Missed
 
     def _source(self, extent: m.Stored) -> m.Member:
         roster = self._session.roster

@@ -15,6 +15,7 @@ import numpy as np
 from transfer_queue.client.channels import (
     Pool,
     Socket,
+    ask,
     close_after_fork,
     open_dealer,
     open_stream,
@@ -25,10 +26,10 @@ from transfer_queue.client.session import decoder
 from transfer_queue.errors import Refused
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
-from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy_ranges, join_into
+from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy, copy_ranges, join_into
 from transfer_queue.wire.cells import Ints
 from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import FRAME_BITS, FRAME_BYTES
+from transfer_queue.wire.limits import FRAME_BITS, FRAME_BYTES, INLINE_BYTES
 from transfer_queue.wire.server import SNDMORE
 from transfer_queue.wire.stream import HEADER, Stream, decode_answer
 from transfer_queue.wire.values import encode
@@ -38,6 +39,8 @@ Check = Callable[[], None]
 
 _POOL_SIZE = 8
 _FAULT_AROUND = 64 << 10
+_NOT_HERE = ConnectionRefusedError, Refused  # the unit is on another host, or in another container
+_FETCHED = list[memoryview] | None
 _RELEASE = encode(m.Release())
 _decode_places = msgspec.msgpack.Decoder(list[int] | None).decode
 
@@ -82,12 +85,16 @@ class UnitLink:
         if self._arena is None and self._may_map:
             try:
                 self._arena = self._with_stream(lambda stream: _map_arena(stream, check), check)
-            except (ConnectionRefusedError, Refused):  # the unit is on another host, or in another container
+            except _NOT_HERE:
                 self._may_map = False
         return self._arena
 
     def write(self, key: int, parts: list[Buffer], size: int, reserve: bool, check: Check) -> bool:
         """False if the unit is full."""
+        if size <= INLINE_BYTES:
+            data = bytearray(size)
+            join_into(memoryview(data), parts)
+            return self.ask(m.Stash(key, data, reserve), bool, check)  # type: ignore[arg-type, no-any-return]
         if (arena := self.arena(check)) is None:
             return self._send(m.Write(key, size, reserve), parts, check)
 
@@ -103,16 +110,29 @@ class UnitLink:
         """False if an extent has gone."""
         if (arena := self.arena(check)) is not None:
 
-            def copy(places: list[int]) -> None:
+            def copy_out(places: list[int]) -> None:
                 start = ranges.offset + (places[0] if len(places) == 1 else np.array(places)[ranges.extent])
                 _scatter(targets, ranges.target, ranges.to, arena, start, ranges.size)
 
-            if self._while_pinned(m.Pin(keys), copy, check):
+            if self._while_pinned(m.Pin(keys), copy_out, check):
                 return True
         return self._with_dealer(lambda dealer: _fetch(dealer, keys, ranges, targets, check), check)
 
-    def ask(self, request: m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:
-        return self._with_dealer(lambda dealer: _exchange(dealer, request, [], reply, check), check)
+    def fetch(self, ranges: list[tuple[int, int, int]], targets: list[Buffer], check: Check) -> bool:
+        """As `read`, for a few small ranges that each fill a target."""
+        found = self.ask(m.Fetch(ranges), _FETCHED, check)
+        for target, data in zip(targets, found or ()):
+            copy(target, data)
+        return found is not None
+
+    def ask(self, request: m.Stash | m.Fetch | m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:
+        payload = encode(request)
+        if self._may_map and isinstance(request, (m.Stash, m.Fetch)):
+            try:
+                return _opened(self._with_stream(lambda stream: ask(stream, payload, check), check), reply)
+            except _NOT_HERE:
+                self._may_map = False
+        return _opened(self._with_dealer(lambda dealer: ask(dealer, payload, check), check), reply)
 
     def _with_stream(self, action: Callable[[Stream], T], check: Check) -> T:
         return self._streams.use(lambda: open_stream(str(self.endpoint.stream), self.endpoint, check), action, check)
@@ -120,11 +140,11 @@ class UnitLink:
     def _with_dealer(self, action: Callable[[Socket], T], check: Check) -> T:
         return self._dealers.use(lambda: open_dealer(self.endpoint), action, check)
 
-    def _while_pinned(self, request: m.Allocate | m.Pin, copy: Callable[[list[int]], None], check: Check) -> bool:
+    def _while_pinned(self, request: m.Allocate | m.Pin, use: Callable[[list[int]], None], check: Check) -> bool:
         def action(stream: Stream) -> bool:
             stream.send(encode(request))
             if (places := _decode_places(receive(stream, check))) is not None:
-                copy(places)
+                use(places)
             stream.send(_RELEASE)
             return places is not None
 
@@ -166,7 +186,11 @@ def _exchange(dealer: Socket, request: m.Message, frames: list[memoryview], repl
     dealer.send(encode(request), SNDMORE if frames else 0)
     for frame in frames:
         dealer.send(frame, 0 if frame is frames[-1] else SNDMORE, copy=len(frame) < LARGE)
-    answer = decode_answer(receive_frame(dealer, check))
+    return _opened(receive_frame(dealer, check), reply)
+
+
+def _opened(payload: bytes, reply: Any) -> Any:
+    answer = decode_answer(payload)
     if answer.failure:
         raise answer.failure.error()
     return decoder(reply, False)(answer.body)

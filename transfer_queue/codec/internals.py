@@ -1,5 +1,6 @@
 """The only uses of private parts of torch and tensordict. Each saves 10–50 µs, on every field or cell."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,21 @@ def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torc
 
 
 def make_jagged(values: torch.Tensor, offsets: torch.Tensor, axis: int, shortest: int, longest: int) -> torch.Tensor:
-    cache = {"min_seqlen": torch.empty(shortest, 0), "max_seqlen": torch.empty(longest, 0)}
-    return NestedTensor(values, offsets, _ragged_idx=axis + 1, _metadata_cache=cache)
+    jagged = NestedTensor(values, offsets, _ragged_idx=axis + 1)
+    jagged._metadata_cache = {
+        "min_seqlen": _length_marker(shortest, "min"),
+        "max_seqlen": _length_marker(longest, "max"),
+    }
+    return jagged
+
+
+@functools.lru_cache(4096)
+def _length_marker(length: int, role: str) -> torch.Tensor:
+    """Torch keeps a length as the size of an empty tensor, marked so that compiled code does not depend on it."""
+    with torch.inference_mode(False):
+        marker = torch.empty(length, 0, device="cpu")
+    torch._dynamo.mark_dynamic(marker, 0)
+    return marker
 
 
 def make_strided(values: torch.Tensor, shapes: Ints) -> torch.Tensor:

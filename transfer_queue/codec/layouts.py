@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import numbers
+from array import array
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -122,7 +123,9 @@ class Decoder:
         shape = list(c.shape_of(first))
         if not shape:
             return _Form("dense", shape)
-        differing = [axis for axis in range(len(shape)) if not c.uniform(cells[:, SHAPE + axis])]
+        differing = [
+            axis for axis in range(len(shape) if len(cells) > 1 else 0) if not c.uniform(cells[:, SHAPE + axis])
+        ]
         if self._layout == "padded":
             return _Form("padded" if differing else "dense", shape)
         if differing:
@@ -150,7 +153,7 @@ class Decoder:
             values = values.view(*shape[:axis], sum(lengths), *shape[axis + 1 :])
         # Torch lets two jagged tensors be combined only if they have the very same offsets tensor.
         if (key := shapes[:, axis].tobytes()) not in self._offsets:
-            offsets = torch.from_numpy(np.array([0, *lengths], np.int64).cumsum())
+            offsets = torch.frombuffer(array("q", itertools.accumulate(lengths, initial=0)), dtype=torch.int64)
             self._offsets[key] = self._deliver(offsets), min(lengths), max(lengths)
         offsets, shortest, longest = self._offsets[key]
         return make_jagged(self._deliver(values), offsets, axis, shortest, longest)

@@ -145,8 +145,12 @@ class Controller:
         self._upkeep.on_disconnect(token)
         self._finish_step()
 
-    def on_time(self, now: float) -> float:
-        """Returns when it next needs to be called."""
+    @property
+    def wake_at(self) -> float:
+        """When `on_time` is next needed."""
+        return min(self._last_housekeeping + HOUSEKEEPING_SECONDS, self._waiting.next_deadline, self._upkeep.orders_due)
+
+    def on_time(self, now: float) -> None:
         self.store.now = now
         if now >= self._last_housekeeping + HOUSEKEEPING_SECONDS:
             self._keep_house(now)
@@ -154,7 +158,6 @@ class Controller:
             self.output.pushes.append((call.client, _failure(call.seq, call.wait.failure(now - call.since))))
         if now >= self._upkeep.orders_due:
             self.output.orders += self._upkeep.due_orders()
-        return min(self._last_housekeeping + HOUSEKEEPING_SECONDS, self._waiting.next_deadline, self._upkeep.orders_due)
 
     def check_invariants(self) -> None:
         self.store.check_invariants()
@@ -185,7 +188,7 @@ class Controller:
 
     def _handle(self, client: int, request: m.Request, woken: bool) -> object:
         kind = type(request)
-        if isinstance(request, m.Commit | m.Moved | m.Restore):
+        if isinstance(request, (m.Commit, m.Moved, m.Restore)):
             self._check_writer(client, request.extents)
         elif isinstance(request, m.AwaitChange):
             topics = write_topics(request.partition, request.fields)
@@ -237,7 +240,8 @@ class Controller:
             events, store.events = store.events, set()
             if UNITS in events:
                 self._upkeep.note_frees()
-            self._wake(self._waiting.concerned(events))
+            if calls := self._waiting.concerned(events):
+                self._wake(calls)
         self._journal()
         if self._upkeep.roster_changed:
             self._upkeep.roster_changed = False

@@ -4,6 +4,7 @@ A row's slot is its position in the order added, so ids ascend with slots. Clear
 gaps until they outnumber the living, and then the columns are compacted.
 """
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -132,8 +133,8 @@ class Partition:
 
     def select(self, rows: Selection) -> tuple[Ints, Bools]:
         if rows.keys is not None:
-            get = self.id_of_key.get
-            return self.find(np.array([get(key, -1) for key in rows.keys], np.int64))
+            ids = np.array(list(map(self.id_of_key.get, rows.keys, itertools.repeat(-1))), np.int64)
+            return self.ids[: self.size].searchsorted(ids), ids >= 0
         if rows.ids is not None:
             return self.find(c.ints(rows.ids))
         return self.live_slots(), np.ones(self.rows, bool)
@@ -169,9 +170,8 @@ class Partition:
         first, end = self.size, self.size + count
         if end > len(self.ids):
             self._reshape(lambda array: c.grown(array, max(end, 16)))
-        slots = np.arange(first, end)
-        self.ids[first:end] = slots + (first_id - first)
-        self.ordinals[first:end] = slots + (self.added - first)
+        self.ids[first:end] = np.arange(first_id, first_id + count)
+        self.ordinals[first:end] = np.arange(self.added, self.added + count)
         # A clock that steps back must not disorder them.
         self.born[first:end] = max(now, self.born[first - 1]) if first else now
         self.alive[first:end] = True
@@ -179,22 +179,21 @@ class Partition:
             self.keys[first:end] = keys
             self.id_of_key.update(zip(keys, range(first_id, first_id + count)))
         self.size, self.rows, self.added = end, self.rows + count, self.added + count
-        return slots
+        return np.arange(first, end)
 
-    def write(self, field: str, slots: Ints, cells: Ints, fresh: bool = False) -> Ints:
-        """Returns the cells replaced. `fresh` rows are known to have none."""
+    def write(self, field: str, slots: Ints | slice, cells: Ints) -> Ints:
+        """Returns the cells replaced. A slice is for rows that have just been added, and so have none."""
         if field not in self.columns:
             self.columns[field] = Column(len(self.ids))
         column = self.columns[field]
-        replaced = cells[:0] if fresh or not column.count else column.erase(slots)
-        consecutive = fresh and slots[-1] - slots[0] == len(slots) - 1
-        column.store(slice(slots[0], slots[-1] + 1) if consecutive else slots, cells)
+        replaced = cells[:0] if isinstance(slots, slice) or not column.count else column.erase(slots)
+        column.store(slots, cells)
         return replaced
 
-    def note_fields(self, slots: Ints) -> None:
-        self.rows_with_fields += len(slots) - int(np.count_nonzero(self.holds_field[slots]))
+    def note_fields(self, slots: Ints | slice) -> None:
+        self.rows_with_fields += self.holds_field[slots].tobytes().count(0)
         self.holds_field[slots] = True
-        if self.lost_rows:
+        if self.lost_rows and not isinstance(slots, slice):
             self.review_losses(slots)
 
     def review_losses(self, slots: Ints) -> None:
@@ -204,7 +203,7 @@ class Partition:
         self.lost_rows += int(lost.sum() - self.lost[slots].sum())
         self.lost[slots] = lost
 
-    def merge_tags(self, slots: Ints, tags: list[Tag]) -> None:
+    def merge_tags(self, slots: Ints | slice, tags: list[Tag]) -> None:
         olds = self.tags[slots].tolist()
         self.tags[slots] = [old | new if old and new else old or new or None for old, new in zip(olds, tags)]
 

@@ -153,7 +153,7 @@ class RowRequests:
             slots, found = partition.select(selection)
             if partition is _ABSENT and selection.keys is None and selection.ids is None:
                 raise StorageKeyNotFoundError(f"partition {selection.partition!r} not found")
-            if not found.all():
+            if np.count_nonzero(found) < len(found):
                 if found.any() or not request.none_is_fine:
                     raise missing_rows(selection, found)
                 slots = slots[found]

@@ -88,7 +88,7 @@ class ControllerServer(Server):
                 welcome = self._machine.on_hello(message, self._now())
                 self._adopt(peer, welcome.client, self._lifelines)
                 answer = encode(welcome)
-            case m.Call() if owner == message.client:
+            case m.Call() if owner in (None, message.client):
                 answer = self._machine.on_call(message, self._now())
             case m.Goodbye() if isinstance(owner, int):
                 del self._owner[peer], self._lifelines[owner]
@@ -126,13 +126,15 @@ class ControllerServer(Server):
 
     def on_tick(self) -> float:
         now = self._now()
-        wake_at = self._machine.on_time(now)
+        if now < (wake_at := self._machine.wake_at):
+            return wake_at - now
+        self._machine.on_time(now)
         self._dispatch(self._write_journal())
         self._journal.compact_if_due()
         if now > self._next_touch:
             self._next_touch = now + 60
             self._home.touch()
-        return wake_at - now
+        return self._machine.wake_at - now
 
     def _write_journal(self) -> Output | None:
         output = self._machine.output

@@ -133,34 +133,37 @@ class Store:
     def _commit(self, commit: m.Commit, writes: list[Write]) -> None:
         base = self.catalog.next_extent << EXTENT_BITS
         replaced: list[Ints] = []
-        live: Counter[int] = Counter()
-        ids = []
+        live: dict[int, int] = {}
+        ids: list[int] = []
         for write in writes:
             replaced += self._write(write, base)
-            live.update(write.live)
-            ids.append(self.partitions[write.partition].ids[write.slots])
-        if commit.extents:
-            span = min(int(some.min()) for some in ids), max(int(some.max()) for some in ids)
-            self.catalog.add(commit.extents, live, span, self.now)
+            live = dict(Counter(live) + Counter(write.live)) if live else write.live
+            its, all_new = self.partitions[write.partition].ids, write.new_rows == len(write.slots)
+            ids += (
+                (self.next_row - write.new_rows, self.next_row - 1)
+                if all_new
+                else its[[write.slots.min(), write.slots.max()]].tolist()
+            )
+        self.catalog.add(commit.extents, live, (min(ids), max(ids)), self.now)
         self._release(replaced)
 
     def _write(self, write: Write, base: int) -> list[Ints]:
-        name = write.partition
+        name, replaced = write.partition, []
         if name not in self.partitions:
             self.partitions[name] = Partition(name)
-        partition, slots, replaced = self.partitions[name], write.slots, []
+        partition, slots = self.partitions[name], write.slots
         if write.new_rows:
             slots[write.is_new] = partition.append(self.next_row, write.new_rows, write.new_keys, self.now)
             self.next_row += write.new_rows
+        everyone = slice(partition.size - len(slots), partition.size) if write.new_rows == len(slots) else slots
         for field, (positions, cells) in write.columns.items():
             cells[:, ADDRESS] += base
-            its = slots if positions is None else slots[positions]
-            replaced.append(partition.write(field, its, cells, fresh=write.new_rows == len(slots)))
+            replaced.append(partition.write(field, everyone if positions is None else slots[positions], cells))
             self.events.add((name, "field", field))
         if write.columns:
-            partition.note_fields(slots[write.gets_field])
+            partition.note_fields(everyone if isinstance(write.gets_field, slice) else slots[write.gets_field])
         if write.tags is not None:
-            partition.merge_tags(slots, write.tags)
+            partition.merge_tags(everyone, write.tags)
         if write.tags is not None or write.new_rows:
             self.events.add((name, "rows", None))
         partition.touch(slots)

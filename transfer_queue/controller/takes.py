@@ -78,6 +78,7 @@ class Takes:
 
     def _take_ready(self, request: m.Take, want: Want, client: int) -> Granted | m.Rows:
         if partition := self._store.partitions.get(want.partition):
+            partition.task(want.task).fields = list(want.fields)
             ready = ReadySet.of(partition, want)
             choice = self._pick(want, partition, ready, cached=False, last=ready.picker.available < want.count)
             if len(choice.given):

@@ -9,7 +9,7 @@ from transfer_queue.controller.partition import Partition
 from transfer_queue.errors import InvalidRequest, StorageKeyNotFoundError, some
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
-from transfer_queue.wire.cells import KIND, SIZE, Bools, Ints
+from transfer_queue.wire.cells import ADDRESS, KIND, SIZE, Bools, Ints
 from transfer_queue.wire.limits import EXTENT_BITS
 
 _EMPTY = Partition("")
@@ -56,7 +56,7 @@ def _prepare(partition: Partition, put: m.Put, extents: list[m.Stored]) -> Write
 
     written: dict[str, tuple[Ints | None, Ints]] = {}
     for field, cells in columns.items():
-        if cells[:, KIND].all():
+        if np.count_nonzero(cells[:, KIND]) == len(cells):
             written[field] = None, cells.copy()
         elif len(positions := cells[:, KIND].nonzero()[0]):
             written[field] = positions, cells[positions]
@@ -90,8 +90,10 @@ def _resolve(partition: Partition, put: m.Put) -> tuple[Ints, Bools]:
 
 
 def _referred(columns: list[Ints], extents: list[m.Stored]) -> dict[int, int]:
-    if any(cells.min() < 0 or cells[:, : SIZE + 1].max() > len(extents) << EXTENT_BITS for cells in columns):
-        raise InvalidRequest("a cell lies outside the put's extents")
+    for cells in columns:
+        numbers = cells[0].tolist() if len(cells) == 1 else [cells[:, ADDRESS].max(), cells[:, SIZE].max(), cells.min()]
+        if min(numbers) < 0 or max(numbers[: SIZE + 1]) > len(extents) << EXTENT_BITS:
+            raise InvalidRequest("a cell lies outside the put's extents")
     live = c.bytes_by_extent(columns)
     if max(live, default=-1) >= len(extents):
         raise InvalidRequest("a cell lies outside the put's extents")

@@ -30,8 +30,8 @@ _TRIM_SECONDS = 2.0
 _CONTROLLER_SECONDS = 30.0
 _MOST_UNCONFIRMED = 100_000
 
-_remote_requests = msgspec.msgpack.Decoder(m.Write | m.Read | m.Join | m.ReadLog | m.Ping)
-_local_requests = msgspec.msgpack.Decoder(m.Allocate | m.Pin | m.Release | m.Map)
+_remote_requests = msgspec.msgpack.Decoder(m.Stash | m.Fetch | m.Write | m.Read | m.Join | m.ReadLog | m.Ping)
+_local_requests = msgspec.msgpack.Decoder(m.Stash | m.Fetch | m.Allocate | m.Pin | m.Release | m.Map)
 _decode_orders = msgspec.msgpack.Decoder(m.Orders).decode
 
 
@@ -85,23 +85,36 @@ class UnitServer(Server):
 
     def on_request(self, route: bytes, header: bytes) -> None:
         request = decode(_remote_requests, header)
+        if not isinstance(request, m.Read):
+            return self.reply(route, self._respond(request))
+        try:
+            self._read(route, request)
+        except OSError as error:
+            self.reply(route, self._failure(error))
+
+    def _respond(self, request: m.Stash | m.Fetch | m.Write | m.Join | m.ReadLog | m.Ping) -> bytes:
         try:
             match request:
-                case m.Read():
-                    return self._read(route, request)
+                case m.Stash():
+                    with self._lock:
+                        return _answer(self._shelf.stash(request.key, request.data, request.reserve))
+                case m.Fetch():
+                    with self._lock:
+                        return _answer(self._shelf.fetch(request.ranges))
                 case m.Write():
-                    answer = _answer(self._write(request))
+                    return _answer(self._write(request))
                 case m.Join():
                     self.join(request.controller)
-                    answer = _answer(None)
-                case _:
-                    answer = _answer(self._home.read_log() if isinstance(request, m.ReadLog) else None)
-        except InvalidRequest as error:
-            answer = encode(m.Answer(failure=m.Failure.of(error)))
-        except OSError as error:  # a bad disk must not cost the extents that are in memory
+            return _answer(self._home.read_log() if isinstance(request, m.ReadLog) else None)
+        except (InvalidRequest, OSError) as error:
+            return self._failure(error)
+
+    def _failure(self, error: Exception) -> bytes:
+        """A bad disk must not cost the extents that are in memory."""
+        if not isinstance(error, TransferQueueError):
             self.log.error("a request failed: %s", error)
-            answer = encode(m.Answer(failure=m.Failure.of(TransferQueueError(f"{self.endpoint!r} failed: {error}"))))
-        self.reply(route, answer)
+            error = TransferQueueError(f"{self.endpoint!r} failed: {error}")
+        return encode(m.Answer(failure=m.Failure.of(error)))
 
     def _write(self, request: m.Write) -> bool:
         with self._lock:
@@ -176,6 +189,8 @@ class UnitServer(Server):
 
     def on_message(self, peer: Peer, payload: bytes) -> None:
         request = decode(_local_requests, payload)
+        if isinstance(request, (m.Stash, m.Fetch)):
+            return self.send(peer, self._respond(request))
         with self._lock:
             match request:
                 case m.Release():

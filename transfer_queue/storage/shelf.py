@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from transfer_queue.errors import ConfigError
+from transfer_queue.errors import ConfigError, InvalidRequest
 from transfer_queue.storage.space import Space
 from transfer_queue.wire.buffers import allocate
 
@@ -55,7 +55,8 @@ class Shelf:
 
     def allocate(self, key: int, size: int, reserve: bool) -> Slot | None:
         """A pinned slot, or None if the unit is full."""
-        self.free([key])
+        if key in self._slots:
+            self.free([key])
         limit = int(self.arena.capacity * (1 if reserve or self.disk else self.settings.high_water))
         while (start := self.arena.allocate(size, limit)) is None:
             if not self._spill_one():
@@ -65,6 +66,26 @@ class Shelf:
         if self.disk:
             self._queue(slot)[key] = slot
         return slot
+
+    def stash(self, key: int, data: bytes, reserve: bool) -> bool:
+        if (slot := self.allocate(key, len(data), reserve)) is not None:
+            self.memory[slot.start : slot.start + slot.size] = data
+            self.release([slot])
+        return slot is not None
+
+    def fetch(self, ranges: Iterable[tuple[int, int, int]]) -> list[memoryview] | None:
+        """Views that hold only until the shelf next changes."""
+        found = []
+        for key, first, size in ranges:
+            if (slot := self._slots.get(key)) is None:
+                return None
+            if first + size > slot.size:
+                raise InvalidRequest("a range is out of bounds")
+            if slot.spilled:
+                found.append(self.read_spilled(slot, first, first + size))
+            else:
+                found.append(self.memory[slot.start + first : slot.start + first + size])
+        return found
 
     def pin(self, keys: Iterable[int]) -> list[Slot] | None:
         try:

@@ -8,11 +8,10 @@ from array import array
 
 import numpy as np
 
-from transfer_queue.wire.cells import grown
-
 PAGE = 4096
 _ALIGNMENT = 64
 _PUNCH_HOLE_KEEP_SIZE = 3
+_ONE_MORE, _ONE_FEWER = (bytes((count + change) % 256 for count in range(256)) for change in (1, -1))
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -61,9 +60,8 @@ class Space:
         os.ftruncate(descriptor, self.size)
         self.used = self.resident = 0
         self._free = FreeList(self.size)
-        self._users = np.zeros(0, np.uint8)
-        self._is_resident = np.zeros(0, bool)
-        self._freed_at = np.zeros(0, np.uint32)
+        # A byte or a number per page. These are not numpy arrays, whose fixed costs would double a small write's.
+        self._users, self._is_resident, self._freed_at = bytearray(), bytearray(), array("I")
 
     def allocate(self, size: int, limit: int) -> int | None:
         """None if `used` would pass the limit, or the machine has no room."""
@@ -71,13 +69,13 @@ class Space:
         if start is None:
             return None
         pages = _pages(start, size)
-        if pages.stop > len(self._users):
-            arrays = self._users, self._is_resident, self._freed_at
-            self._users, self._is_resident, self._freed_at = (grown(array, pages.stop) for array in arrays)
-        users, is_resident = self._users[pages], self._is_resident[pages]
-        self.used += (len(users) - int(np.count_nonzero(users))) * PAGE
-        users += 1
-        if cold := (len(users) - int(np.count_nonzero(is_resident))) * PAGE:
+        if (short := pages.stop - len(self._users)) > 0:
+            self._users += bytes(short)
+            self._is_resident += bytes(short)
+            self._freed_at += array("I", [0]) * short
+        self.used += self._users.count(0, pages.start, pages.stop) * PAGE
+        self._users[pages] = self._users[pages].translate(_ONE_MORE)
+        if cold := self._is_resident.count(0, pages.start, pages.stop) * PAGE:
             if self.resident + cold > self.capacity:
                 self.trim(freed_before=1 << 31)
             try:
@@ -86,26 +84,26 @@ class Space:
             except OSError:
                 self.free(start, size, 0)
                 return None
-            is_resident[:] = True
+            self._is_resident[pages] = b"\1" * (pages.stop - pages.start)
             self.resident += cold
         return start
 
     def free(self, start: int, size: int, now: float) -> None:
         pages = _pages(start, size)
-        users = self._users[pages]
-        users -= 1
-        self.used -= (len(users) - int(np.count_nonzero(users))) * PAGE
-        self._freed_at[pages] = int(now)
+        self._users[pages] = self._users[pages].translate(_ONE_FEWER)
+        self.used -= self._users.count(0, pages.start, pages.stop) * PAGE
+        self._freed_at[pages] = array("I", [int(now)]) * (pages.stop - pages.start)
         self._free.give(start, _aligned(size))
 
     def trim(self, freed_before: float) -> None:
         if self.resident == self.used:
             return
-        idle = self._is_resident & (self._users == 0) & (self._freed_at <= freed_before)
+        idle = np.frombuffer(self._is_resident, bool) & (np.frombuffer(self._users, np.uint8) == 0)
+        idle &= np.frombuffer(self._freed_at, np.uint32) <= freed_before
         edges = np.flatnonzero(np.diff(idle, prepend=False, append=False)).tolist()
         for first, last in zip(edges[::2], edges[1::2]):
             _punch(self.descriptor, slice(first, last))
-            self._is_resident[first:last] = False
+            self._is_resident[first:last] = bytes(last - first)
             self.resident -= (last - first) * PAGE
 
 

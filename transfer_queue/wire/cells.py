@@ -72,7 +72,7 @@ def shape_of(cell: Sequence[int]) -> tuple[int, ...]:
 def weight(cells: Ints) -> int:
     """The bytes that these cells account for: each pays its share of a shared value."""
     if len(cells) == 1:
-        return int(cells[0, SIZE]) // max(int(shared_by(cells[0, KIND])), 1)
+        return int(cells.item(SIZE) // max(shared_by(cells.item(KIND)), 1))
     if not shared_by(cells[:, KIND].max(initial=0)):
         return int(cells[:, SIZE].sum())
     return int((cells[:, SIZE] // np.maximum(shared_by(cells[:, KIND]), 1)).sum())

@@ -6,6 +6,8 @@ EXTENT_BITS = 22
 EXTENT_BYTES = 1 << EXTENT_BITS
 FRAME_BITS = 20
 FRAME_BYTES = 1 << FRAME_BITS
+# Up to this many bytes travel inside a message: that costs less than pinning them, or than frames of their own.
+INLINE_BYTES = 32 << 10
 # An extent's key is its writer's client id, then the writer's own count of extents.
 SERIAL_BITS = 36
 

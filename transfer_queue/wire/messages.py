@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct
 
 from transfer_queue import errors
 from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import EXTENT_BYTES, MAX_FIELDS, MAX_NAME_LENGTH, MAX_RESERVED_ROWS
+from transfer_queue.wire.limits import EXTENT_BYTES, INLINE_BYTES, MAX_FIELDS, MAX_NAME_LENGTH, MAX_RESERVED_ROWS
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -433,6 +433,22 @@ class Orders(Message):
 
 
 # From a client to a unit
+
+
+class Stash(Message):
+    """A small extent. Replies False if the unit is full."""
+
+    key: Count
+    data: Annotated[bytes, Meta(min_length=1, max_length=INLINE_BYTES)]
+    reserve: bool
+
+
+class Fetch(Message):
+    """A few small ranges, each a key, an offset and a size. Replies with their bytes, or None if an extent is gone."""
+
+    ranges: Annotated[
+        list[tuple[Count, Count, Annotated[int, Meta(ge=1, le=INLINE_BYTES)]]], Meta(max_length=MAX_FIELDS)
+    ]
 
 
 class Write(Message):

@@ -83,7 +83,8 @@ class Server(ABC):
         self._stopping = False
         self._bell, self._ringer = socket.socketpair()
         self._watch(self._bell, lambda: None)
-        self._watch(self.router.getsockopt(zmq.FD), lambda: None)
+        self._router_busy = True
+        self._watch(self.router.getsockopt(zmq.FD), self._serve_requests)
         self._watch(self._zap.getsockopt(zmq.FD), self._check_tokens)
         self._watch(self._monitor.getsockopt(zmq.FD), self._count_failed_handshakes)
         if listener:
@@ -172,26 +173,28 @@ class Server(ABC):
         self._check_tokens()
         self._count_failed_handshakes()
         while not self._stopping:
-            emptied = self._serve_requests()
+            if self._router_busy:
+                self._serve_requests()
             patience = self.on_tick()
-            self._expire_strangers()
-            for key, events in self._selector.select(max(0.0, min(patience, 1.0)) if emptied else 0):
+            if self._strangers:
+                self._expire_strangers()
+            for key, events in self._selector.select(0 if self._router_busy else min(patience, 1.0)):
                 if not isinstance(key.data, Peer):
                     key.data()
                 elif not key.data.closed:
                     self._serve_peer(key.data, events)
 
-    def _serve_requests(self) -> bool:
+    def _serve_requests(self) -> None:
         for _ in range(64):  # then the streams get a turn
-            if not _readable(self.router):
-                return True
+            self._router_busy = _readable(self.router)
+            if not self._router_busy:
+                return
             route, header = self.router.recv(), self.router.recv()
             try:
                 self.on_request(route, header)
             except Malformed as error:
                 self.count_refusal(error)
             self.skip_frames()
-        return False
 
     def _check_tokens(self) -> None:
         while _readable(self._zap):

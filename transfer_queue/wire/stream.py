@@ -68,8 +68,13 @@ class Stream:
 
     def receive(self) -> bytes:
         buffer = self._buffer
-        while len(buffer) < HEADER.size or len(buffer) < (end := HEADER.size + HEADER.unpack_from(buffer)[0]):
+        if not buffer:
             data = self.socket.recv(1 << 16)
+            if len(data) >= HEADER.size and len(data) == HEADER.size + HEADER.unpack_from(data)[0]:
+                return data[HEADER.size :]
+            buffer += data
+        while len(buffer) < HEADER.size or len(buffer) < (end := HEADER.size + HEADER.unpack_from(buffer)[0]):
+            data = self.socket.recv(1 << 18)
             if not data:
                 raise ConnectionResetError("the server closed the connection")
             buffer += data

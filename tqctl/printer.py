@@ -115,7 +115,8 @@ def _write(output: str) -> None:
 def as_json(result: object, indent: int | None = None) -> str:
     import msgspec
 
-    return json.dumps(msgspec.to_builtins(result, enc_hook=str, str_keys=True), indent=indent)
+    loose = json.dumps(msgspec.to_builtins(result, enc_hook=str, str_keys=True))
+    return json.dumps(json.loads(loose, parse_constant=str), indent=indent)  # JSON has no Infinity or NaN
 
 
 def _page(parts: Parts) -> "RenderableType":

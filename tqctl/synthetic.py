@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column
@@ -27,7 +28,7 @@ def rollouts(rows: int, seed: int | None = None) -> Iterator[Batch]:
 
 
 def _fields(random: np.random.Generator, rows: int) -> dict[str, Column]:
-    def lengths(count: int, typical: int) -> np.typing.NDArray[np.int64]:
+    def lengths(count: int, typical: int) -> NDArray[np.int64]:
         return random.lognormal(np.log(typical), 0.5, count).clip(1, 4 * typical).astype(np.int64)
 
     prompts = [random.integers(_VOCABULARY, size=length) for length in lengths(-(-rows // GROUP), 64)]

@@ -63,6 +63,7 @@ def test_stored_text_stays_text_and_tables_fit_80_columns(store, client):
     name = HOSTILE + "long" * 30
     tq.kv_put(name, name, {name: HOSTILE, "ids": torch.arange(500)}, tag={name: HOSTILE})
     tqctl("get", name, "--task", name)
+    client.reset_consumption(name)
     views = [["get", name], ["inspect", "partition"], ["inspect", "partition", name], ["inspect", "sample", name, name]]
     for arguments in [*views, ["top", "-n", "1"], ["clear", name, "--dry-run"]]:
         shown = tqctl(*arguments, env={"FORCE_COLOR": "1", "COLUMNS": "200"}).stdout

@@ -26,6 +26,19 @@ def test_standard_input_becomes_rows_that_a_program_reads(store):
     assert result("get", "p", "--field", "ids", "--limit", 1)["rows"][0]["fields"] == {"ids": [1, 2]}
 
 
+@pytest.mark.parametrize("title", ["", "Scores\r\n\r\n", "Scores, by day\r\n"])
+def test_a_spreadsheet_with_a_decimal_comma_in_every_row_loads(store, title):
+    Path("sheet.CSV").write_bytes(f"\ufeff{title}id;score;note\r\n007;1,5;ok\r\n008;2,25;\r\n".encode())
+    tqctl("put", "p", "sheet.CSV")
+    rows = [row["fields"] for row in result("get", "p")["rows"]]
+    assert rows == [{"id": "007", "score": 1.5, "note": "ok"}, {"id": "008", "score": 2.25}]
+
+
+def test_a_title_that_could_be_the_header_is_refused(store):
+    Path("sheet.csv").write_text("Scores, by day\n\nid,score\na,1.5\n")
+    assert "line 1: either this or line 3" in error("put", "p", "sheet.csv", code=1)
+
+
 def test_a_bad_file_after_a_good_one_stores_nothing(store):
     Path("good.csv").write_text("id,x\na,1\n")
     Path("bad.csv").write_text("id,x\nb,1\na,2\n")

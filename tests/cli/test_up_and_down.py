@@ -1,5 +1,6 @@
 """The commands that need Ray."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -20,9 +21,10 @@ RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 def our_processes():
     """Those that began under this test's RAY_TMPDIR and, since workers hide their environments, their children."""
     found = {}
-    for process in psutil.process_iter(["environ", "status"]):
+    for process in psutil.process_iter(["environ"]):
         if (process.info["environ"] or {}).get("RAY_TMPDIR") == os.environ["RAY_TMPDIR"]:
-            found |= {member.pid: member for member in (process, *process.children())}
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found |= {member.pid: member for member in (process, *process.children())}
     return [process for process in found.values() if is_alive(process)]
 
 
@@ -34,7 +36,11 @@ def is_alive(process):
 
 
 def named(name):
-    return [process for process in our_processes() if process.name() == name]
+    found = []
+    for process in our_processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * process.name().startswith(name)
+    return found
 
 
 def assert_nothing_is_left(before=()):
@@ -105,8 +111,8 @@ def test_down_works_when_ray_and_the_controller_are_dead_or_stopped(number):
 
 @pytest.mark.parametrize("stage", ["gcs_server", "ray::Controller"])
 def test_an_interrupted_up_leaves_nothing(stage):
-    with subprocess.Popen([*COMMAND, "up"], stderr=subprocess.PIPE) as process:
-        eventually(lambda: any(member.name().startswith(stage) for member in our_processes()), 60)
+    with subprocess.Popen([*COMMAND, "up", "--units", "4"], stderr=subprocess.PIPE) as process:
+        eventually(lambda: named(stage), 60)[0].suspend()  # so that `up` gets no further
         processes = our_processes()
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130 and process.stderr.read() == b""

@@ -57,7 +57,7 @@ def load(folder: Folder, yes: Yes = False) -> None:
             printer.confirm(f"Replace the {held} that the store holds?", yes)
         with printer.progress("Loading", in_bytes=True) as update:
             summary = admin.load_checkpoint(folder, _reporting(update))
-    replaced = f", in place of {held}" * bool(before.rows)
+    replaced = f", in place of {printer.count(before.rows, 'row')}" * bool(before.rows)
     printer.show(Checkpoint.of(folder, summary), lambda loaded: [f"Loaded {loaded.contents}{replaced}."])
 
 

@@ -78,7 +78,9 @@ def _settings(file: Path | None, pairs: list[str]) -> "Config":
             raise Failure(f"{pair!r} is not a setting", hint, Code.USAGE)
     try:
         named = {"name": shared.name} if shared.name else {}
-        merged: Any = OmegaConf.merge(OmegaConf.load(file) if file else {}, OmegaConf.from_dotlist(pairs), named)
+        if OmegaConf.is_list(loaded := OmegaConf.load(file) if file else {}):
+            raise ConfigError(f"{file} must hold a mapping of settings, not a list")
+        merged: Any = OmegaConf.merge(loaded, OmegaConf.from_dotlist(pairs), named)
     except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, TypeError, OSError) as error:
         raise ConfigError(f"the settings can't be read: {' '.join(str(error).split())}") from error
     config = resolve(merged)
@@ -108,12 +110,13 @@ def _start(wanted: "Config") -> "tuple[Record, bool]":
     name = wanted["name"]
     if (old := discovery.read_record(name)) and old.local_ray and not local.wake(old.local_ray):
         local.end(local.Cluster(old.ray_address, old.local_ray))
-    with _ray() as cluster, local.connected(cluster.address):
-        from transfer_queue.cluster import deployment
+    with _ray() as cluster:
+        with local.connected(cluster.address):
+            from transfer_queue.cluster import deployment
 
-        started = False
-        while (controller := discovery.find_on_ray(name)) is None:
-            started = deployment.start(wanted, detached=True) is not None  # else someone else was first
+            started = False
+            while (controller := discovery.find_on_ray(name)) is None:
+                started = deployment.start(wanted, detached=True) is not None  # else someone else was first
         record = discovery.Record(name, controller, cluster.address, cluster.ours)
         record.save()
     return record, started

@@ -60,40 +60,63 @@ def _reads(parse: Callable[[str], Any], cell: str) -> bool:
     return False
 
 
+def _splits_evenly(head: list[str], numbers: list[int], delimiter: str) -> bool:
+    """The first line that has it reads as a header, and all records from there have as many cells."""
+    first = next((index for index, line in enumerate(head[:-1]) if delimiter in line), None)
+    if first is None or head[first].count(delimiter) <= (commas := head[first].count(",")):
+        return False
+    is_even = len(set(map(len, csv.reader(head[first:], delimiter=delimiter)))) == 1
+    if is_even and first and 0 < commas == head[first - 1].count(","):  # it could be a record of commas too
+        if numbers[first] > numbers[first - 1] + 1:
+            raise _two_headers(numbers[first - 1], numbers[first])
+        return False
+    return is_even
+
+
+def _two_headers(upper: int, lower: int) -> FileError:
+    hint = "Remove the title, or else the empty line below the header."
+    return FileError(f"either this or line {lower} could be the header", hint, f"line {upper}")
+
+
 def _delimiter(path: Path) -> str:
     default = "\t" if path.suffix.lower() == ".tsv" else ","
-    head = [line.rstrip("\r\n") + "\n" for line in islice(text.lines(path), _SAMPLE_LINES) if line.strip()]
+    sample = {number: line for number, line in enumerate(islice(text.lines(path), _SAMPLE_LINES), 1) if line.strip()}
+    head = [line.rstrip("\r\n") + "\n" for line in sample.values()]
     if not head or re.match(rf'"?\w*"?{default}"?\w+"?[{default}\n]', head[0]):  # a plain header leaves no doubt
         return default
+    # Given as many decimal commas in every row, DuckDB would split there, and take the header for a title.
+    if found := next((delimiter for delimiter in ";\t|" if _splits_evenly(head, list(sample), delimiter)), None):
+        return found
     import duckdb
 
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
     # A copy, because DuckDB takes names as patterns, and reads only UTF-8 with one kind of line end.
-    with tempfile.NamedTemporaryFile(suffix=".csv") as sample, duckdb.connect(config=config) as database:
-        Path(sample.name).write_text("".join(head), "utf-8")
+    with tempfile.NamedTemporaryFile(suffix=".csv") as copy, duckdb.connect(config=config) as database:
+        Path(copy.name).write_text("".join(head), "utf-8")
         options = """quote='"', escape='"', all_varchar=true, ignore_errors=true"""
         query = f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {options})"
         with suppress(duckdb.InvalidInputException):  # reading with the default then names the line
-            ((delimiter, width),) = database.execute(query, [sample.name]).fetchall()
+            ((delimiter, width),) = database.execute(query, [copy.name]).fetchall()
             return str(delimiter) if width > 1 else default
     return default
 
 
 class _Table:
     def __init__(self, path: Path, key_column: str | None) -> None:
+        csv.field_size_limit(1 << 28)
         self.path, self.delimiter, self.padded = path, _delimiter(path), False
         self.header_line, self.header = self._header()
         self.padded = len(self.header) > 1 and all(cell.startswith(" ") for cell in self.header[1:])
         self.header_line, self.header = self._header()
         self.exported = self.header[:2] == [KEY, TAG]
         self.names = self._names()
+        self._refuse_second_header()
         parsers = [*([_number] if self.exported else [_point_number, _comma_number]), _boolean, _structure]
         # The ways to read a column that all of its cells allow; with none left, it is text.
         self.parsers = {name: [] if name in (KEY, key_column) else parsers for name in self.names}
 
     def _records(self, progress: Progress = lambda _: None) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not empty, and the line where it starts."""
-        csv.field_size_limit(1 << 28)
         lines = text.lines(self.path, progress)
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.padded, strict=True)
         line = 1
@@ -124,6 +147,16 @@ class _Table:
             raise FileError(f"two columns are named {max(names, key=names.count)!r}", "Rename one.", place)
         return names
 
+    def _refuse_second_header(self) -> None:
+        """A title that holds the delimiter looks like a header, but then words stand above a column of numbers."""
+        below = [record for record in islice(self._records(), 40) if record[0] > self.header_line]
+        if len(below) < 2 or below[0][0] == self.header_line + 1 or below[1][0] > below[0][0] + 1:
+            return
+        is_number = [[_reads(_number, cell.strip().replace(",", ".")) for cell in cells] for _, cells in below]
+        is_words = not any(is_number[0]) and not _MISSING & {cell.strip().lower() for cell in below[0][1]}
+        if is_words and any(map(all, zip(*is_number[1:]))):
+            raise _two_headers(self.header_line, below[0][0])
+
     def _text(self, cell: str) -> str:
         return cell[1:] if self.exported and cell.startswith("'") and _FORMULA.match(cell) else cell
 
@@ -134,7 +167,7 @@ class _Table:
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     cause = f"the row has {len(cells)} cells, but the header on line {self.header_line} has {width}"
                     hint = f"Give every row the same cells, and put those that hold {self.delimiter!r} in quotes."
-                    raise FileError(cause, f"{hint} Leave an empty line below a title.", f"line {line}")
+                    raise FileError(cause, f"{hint} A title is one cell, with an empty line below it.", f"line {line}")
                 if width > 1 and cells == self.header:
                     raise FileError(
                         "the header appears again", "Remove it, or load the parts as files.", f"line {line}"

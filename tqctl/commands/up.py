@@ -78,7 +78,8 @@ def _settings(file: Path | None, pairs: list[str]) -> "Config":
             raise Failure(f"{pair!r} is not a setting", hint, Code.USAGE)
     try:
         named = {"name": shared.name} if shared.name else {}
-        if OmegaConf.is_list(loaded := OmegaConf.load(file) if file else {}):
+        loaded: Any = OmegaConf.load(file) if file else {}
+        if OmegaConf.is_list(loaded):
             raise ConfigError(f"{file} must hold a mapping of settings, not a list")
         merged: Any = OmegaConf.merge(loaded, OmegaConf.from_dotlist(pairs), named)
     except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, TypeError, OSError) as error:

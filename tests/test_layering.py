@@ -11,7 +11,7 @@ import transfer_queue
 
 ROOT = Path(transfer_queue.__file__).parent
 
-# What each package may import, besides itself and `errors`.
+# What each package may import, besides itself, `errors` and `collector`.
 ALLOWED = {
     "wire": set(),
     "sampler": {"wire"},
@@ -44,7 +44,7 @@ def imports():
 def test_packages_import_only_those_below_them():
     for path, part, (top, *rest) in imports():
         if top == "transfer_queue" and rest and part in ALLOWED:
-            assert rest[0] in ALLOWED[part] | {part, "errors"}, f"{path} imports {rest[0]}"
+            assert rest[0] in ALLOWED[part] | {part, "errors", "collector"}, f"{path} imports {rest[0]}"
 
 
 def test_heavy_libraries_stay_in_their_packages():

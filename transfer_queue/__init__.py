@@ -6,6 +6,8 @@ Names are imported on first use, so that a process pays only for the parts that 
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from transfer_queue.collector import collection_paused
+
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
@@ -91,7 +93,8 @@ def __getattr__(name: str) -> Any:
         if not name.startswith("_") and name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with collection_paused():
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 
 

@@ -119,4 +119,4 @@ def long_job() -> Results:
 
 
 if __name__ == "__main__":
-    main([checkpoints], [plain_file, million_rows, long_job])
+    main([], [checkpoints, plain_file, million_rows, long_job])

@@ -151,19 +151,21 @@ def first_calls() -> Results:
 
     @ray.remote(max_calls=1)
     def newcomer(key: str) -> float:
-        import torch
-
-        import transfer_queue as tq
-
+        """The import counts, since this package leaves most of it until the first call."""
         row = {"ids": torch.arange(128)}
         TensorDict({"warm": torch.nested.as_nested_tensor([row["ids"]], layout=torch.jagged)}, [1])
         started = time.perf_counter()
+        import transfer_queue as tq
+
         tq.init()
         tq.kv_put(key, "p", row)
         assert torch.equal(tq.kv_batch_get(key, "p")["ids"][0], row["ids"])
         return time.perf_counter() - started
 
-    yield "a new process: init, put and get", statistics.median(ray.get(newcomer.remote(str(n))) for n in range(3))
+    yield (
+        "a new process: import, init, put and get",
+        statistics.median(ray.get(newcomer.remote(str(n))) for n in range(3)),
+    )
 
 
 def tenfold() -> Results:

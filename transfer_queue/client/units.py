@@ -30,6 +30,7 @@ from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy, copy_rang
 from transfer_queue.wire.cells import Ints
 from transfer_queue.wire.info import Endpoint
 from transfer_queue.wire.limits import FRAME_BITS, FRAME_BYTES, INLINE_BYTES
+from transfer_queue.wire.recycling import keep_heap_warm
 from transfer_queue.wire.server import SNDMORE
 from transfer_queue.wire.stream import HEADER, Stream, decode_answer
 from transfer_queue.wire.values import encode
@@ -197,6 +198,7 @@ def _opened(payload: bytes, reply: Any) -> Any:
 
 
 def _fetch(dealer: Socket, keys: list[int], ranges: Ranges, targets: list[Buffer], check: Check) -> bool:
+    keep_heap_warm()
     extent, offset, size, target, to = ranges
     asked = extent, offset, size
     if len(size) > 1:

@@ -1,9 +1,7 @@
 """The servers as a config describes them. They need no Ray: an actor holds one, and so can any process."""
 
-import ctypes
 import gc
 import os
-import platform
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,14 +12,12 @@ import psutil
 from transfer_queue.storage.server import UnitServer
 from transfer_queue.storage.shelf import UnitSettings
 from transfer_queue.wire.home import Home
-from transfer_queue.wire.limits import EXTENT_BYTES
 
 if TYPE_CHECKING:
     from transfer_queue.config import Config
 
 # Ray kills workers at 95% of a node's memory, and its object store may take 30%.
 MEMORY_SHARE = 0.4
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _die() -> None:
@@ -52,21 +48,12 @@ def unit_settings(config: "Config", name: str) -> UnitSettings:
     return UnitSettings(name, budget, storage.high_water, storage.keep_warm, None, spill_path, offload.threshold_bytes)
 
 
-def _keep_heap_warm() -> None:
-    """ZMQ allocates each incoming frame. By default glibc would give its pages back, and fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2 * EXTENT_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, 8 * EXTENT_BYTES)
-
-
 def start_unit(
     host: str, settings: UnitSettings, home: Home, on_orphaned: Callable[[], None] | None = None
 ) -> UnitServer:
     settings.budget = settings.budget or default_budget()
     if settings.spill_path == "":
         settings.spill_path = tempfile.gettempdir()
-    _keep_heap_warm()
     server = UnitServer(host, settings, home, on_orphaned)
     server.start(_die)
     gc.freeze()

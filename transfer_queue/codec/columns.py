@@ -16,7 +16,7 @@ from transfer_queue.errors import FieldError
 from transfer_queue.wire import cells as c
 from transfer_queue.wire.buffers import Buffer, allocate, copy_ranges, join_into
 from transfer_queue.wire.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
-from transfer_queue.wire.values import encode, is_plain, type_name
+from transfer_queue.wire.values import all_plain, encode, is_plain, type_name
 
 _decode = msgspec.msgpack.Decoder().decode
 
@@ -74,7 +74,7 @@ class Column:
     @classmethod
     def objects(cls, values: Sequence[Any]) -> "Column":
         """Any value per row. Tensors among them are stored as tensors."""
-        if not all(map(is_plain, values)):
+        if not all_plain(values):
             return cls.concat([cls._single(value) for value in values])
         encoded = list(map(encode, values))
         if len(encoded) == 1:

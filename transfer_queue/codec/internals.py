@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
-from torch.nested._internal.nested_tensor import NestedTensor
+from torch.nested._internal.nested_tensor import NestedTensor as NestedTensor
 
+from transfer_queue.collector import collection_paused
 from transfer_queue.wire.cells import Ints, starts
-
-__all__ = ["NestedTensor", "jagged_parts", "make_jagged", "make_strided", "make_tensordict", "stack_values"]
 
 
 def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
@@ -46,6 +45,22 @@ def make_strided(values: torch.Tensor, shapes: Ints) -> torch.Tensor:
 
 def make_tensordict(columns: dict[str, Any], rows: int, device: torch.device | None) -> TensorDict:
     return TensorDict._new_unsafe(columns, batch_size=torch.Size([rows]), device=device)
+
+
+def make_stack(values: list[Any]) -> NonTensorStack:
+    """For plain values. Each member is a copy of the first: the constructor takes 7 µs a row in tensordict 0.10."""
+    stack = NonTensorStack(values[0])
+    members = stack.tensordicts
+    outer = vars(members[0])
+    inner, labels, new = vars(outer["_tensordict"]), outer["_non_tensordict"], object.__new__
+    with collection_paused():
+        for value in values[1:]:
+            member, empty = new(NonTensorData), new(TensorDict)
+            empty.__dict__.update(inner, _tensordict={})
+            member.__dict__.update(outer, _tensordict=empty, _non_tensordict={**labels, "data": value})
+            members.append(member)
+    stack._batch_size = torch.Size([len(values)])
+    return stack
 
 
 def stack_values(stack: NonTensorStack) -> list[Any]:

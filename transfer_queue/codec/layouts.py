@@ -16,7 +16,14 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_coll
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column
 from transfer_queue.codec.devices import OnDevice, as_tensor
-from transfer_queue.codec.internals import NestedTensor, jagged_parts, make_jagged, make_strided, make_tensordict
+from transfer_queue.codec.internals import (
+    NestedTensor,
+    jagged_parts,
+    make_jagged,
+    make_stack,
+    make_strided,
+    make_tensordict,
+)
 from transfer_queue.codec.tensors import DTYPES, NestedRow, build_tensor
 from transfer_queue.errors import FieldError, InvalidRequest
 from transfer_queue.wire import cells as c
@@ -179,7 +186,7 @@ class Decoder:
             value = values[0] if self._device is None else self._deliver_within(values[0], {})
             return NonTensorData(value, batch_size=[len(values)])
         if (column.cells[:, KIND] == c.MSGPACK).all():
-            return NonTensorStack(*values)
+            return make_stack(values)
         return self._assemble(field, values)
 
     def _assemble(self, field: str, values: list[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -33,6 +33,17 @@ def describe_rows(store: Store, partition: Partition, slots: Ints, fields: Itera
 
 def matching(partition: Partition, slots: Ints, where: m.Tag) -> Bools:
     return np.fromiter(map(compile_where(where), partition.tags[slots].tolist()), bool, len(slots))
+
+
+def _labels(partition: Partition) -> Iterator[tuple[str, m.Tag]]:
+    """The keys, oldest first, with their tags; a piece at a time, since a listing with a limit stops early."""
+
+    def piece(at: int) -> Iterator[tuple[str, m.Tag]]:
+        keys, tags = (array[at : min(at + 4096, partition.size)].tolist() for array in (partition.keys, partition.tags))
+        pairs = zip(keys, tags if all(tags) else [tag or {} for tag in tags])
+        return pairs if all(keys) else (pair for pair in pairs if pair[0] is not None)
+
+    return itertools.chain.from_iterable(map(piece, range(0, partition.size if partition.id_of_key else 0, 4096)))
 
 
 def is_consumed(partition: Partition | None, task: str, expected_rows: int) -> bool:
@@ -190,13 +201,7 @@ class RowRequests:
         matches = compile_where(request.where) if request.where is not None else None
         listing = {}
         for name in partitions if request.partition is None else partitions.keys() & {request.partition}:
-            partition = partitions[name]
-            pairs: Iterable[tuple[str, m.Tag]] = (
-                (key, tag or {})
-                for at in range(0, partition.size if partition.id_of_key else 0, 4096)
-                for key, tag in zip(partition.keys[at : at + 4096].tolist(), partition.tags[at : at + 4096].tolist())
-                if key is not None
-            )
+            pairs = _labels(partitions[name])
             if prefix := request.prefix:
                 pairs = (pair for pair in pairs if pair[0].startswith(prefix))
             if matches:

@@ -22,6 +22,7 @@ from transfer_queue.wire.buffers import LARGE, allocate, copy_ranges
 from transfer_queue.wire.home import Home
 from transfer_queue.wire.info import Endpoint
 from transfer_queue.wire.limits import EXTENT_BYTES, FRAME_BYTES, MAX_UNIT_MESSAGE
+from transfer_queue.wire.recycling import keep_heap_warm
 from transfer_queue.wire.server import BACKLOG, SNDMORE, Malformed, Peer, Server, decode
 from transfer_queue.wire.stream import Stream, framed
 from transfer_queue.wire.values import encode
@@ -42,6 +43,7 @@ def _answer(body: object) -> bytes:
 class UnitServer(Server):
     def __init__(self, host: str, settings: UnitSettings, home: Home, on_orphaned: Callable[[], None] | None = None):
         """`on_orphaned` is called each time that the controller can't be reached."""
+        keep_heap_warm()
         self._home, self._on_orphaned = home, on_orphaned
         self._shelf = shelf = Shelf(settings)
         self._lock = threading.Lock()  # the lifeline's thread frees extents

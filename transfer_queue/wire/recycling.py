@@ -1,5 +1,6 @@
 """Large buffers that are used again once nothing refers to them: faulting pages in costs more than a copy."""
 
+import functools
 import os
 import threading
 import time
@@ -34,6 +35,15 @@ def allocate(size: int) -> memoryview:
     lent = block[:size]
     weakref.finalize(lent, _keep, block).atexit = False
     return lent.data  # every view of this, and every array or tensor over one, keeps `lent` alive
+
+
+@functools.cache
+def keep_heap_warm() -> None:
+    """ZMQ allocates each incoming frame, and glibc would give the pages back and fault them in again.
+
+    It keeps twice the largest block that it has seen freed, so showing it one is enough.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def _keep(block: NDArray[np.uint8]) -> None:

@@ -424,3 +424,19 @@ def test_a_client_works_in_dataloader_workers_and_after_pickling(client):
     rows = Rows(client, client.put(numbered(0, 6, width=80), partition_id="p"))
     assert list(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=2, timeout=60)) == list(range(6))
     assert pickle.loads(pickle.dumps(rows))[3] == 3
+
+
+def test_consume_takes_again_when_rows_are_cleared_between_its_take_and_its_read(client):
+    def churn():
+        for first in range(0, 1600, 4):
+            client.clear_samples(client.put(numbered(first, 4, 64), partition_id="p"))
+        client.put(numbered(1600, 4, 64), partition_id="p")
+        client.seal("p")
+
+    seen = []
+    with concurrent.futures.ThreadPoolExecutor() as pool, pytest.raises(tq.EndOfStream):
+        pool.submit(churn)
+        while True:
+            with client.consume(["n", "blob"], 4, "p", "t") as (batch, _):
+                seen += intact(batch)
+    assert seen[-4:] == [1600, 1601, 1602, 1603] and len(set(seen)) == len(seen)

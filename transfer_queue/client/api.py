@@ -15,7 +15,7 @@ from transfer_queue.client.access import Access, Described, Target
 from transfer_queue.client.connection import Connection, as_name, as_names
 from transfer_queue.client.loop import awaitable, both, drive
 from transfer_queue.client.metas import as_meta, batch_meta, empty_columns, empty_meta, note_written, target_of
-from transfer_queue.client.steps import Op, Point, blocking, run
+from transfer_queue.client.steps import Backoff, Op, Point, blocking, run
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.layouts import Decoder
 from transfer_queue.codec.tensors import DataParser, encode_batch
@@ -205,14 +205,23 @@ class AsyncTransferQueueClient:
     def lease(self, request: m.Take | m.TakeShard, timeout: float | None, **options: Any) -> Op[Lease]:
         access, timeout = self.connection.open(timeout)
         decoder = self.decoder(access, **options)
-        rows: m.Rows = yield from access.call(request, m.Rows, timeout)
+        tries = Backoff(timeout)
+        while True:
+            rows: m.Rows = yield from access.call(request, m.Rows, timeout)
+            try:
+                return (yield from self._read_leased(access, rows, decoder, timeout, isinstance(request, m.TakeShard)))
+            except StorageKeyNotFoundError:  # a TTL, or a clear of stale rows, came between the take and the read
+                if not (yield from tries.pause()):
+                    raise
+
+    def _read_leased(self, access: Access, rows: m.Rows, decoder: Decoder, timeout: float, sharded: bool) -> Op[Lease]:
         assert rows.lease is not None
         lease = Lease(access, rows.lease, timeout)
         try:
             lease.meta = batch_meta(rows, taken=True)
             yield Point.CHECK
             lease.batch = yield from self._read_meta(access, lease.meta, decoder, timeout)
-            if isinstance(request, m.TakeShard):
+            if sharded:
                 real = lease.meta.size - rows.repeated
                 lease.meta.extra_info.update(source=rows.partition, repeated=[False] * real + [True] * rows.repeated)
             yield Point.HANDOVER

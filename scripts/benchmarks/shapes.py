@@ -176,6 +176,9 @@ def tenfold() -> Results:
 
 
 def limit() -> Results:
+    source = np.ones(160 * MIB, np.uint8)
+    time.sleep(15)  # a virtual machine may hand idle pages back to its host, which makes first calls dear
+    yield "this machine: copying 160 MiB into memory not used lately", timed(source.copy)
     for size in (128, 4096):
         source, target = np.ones(size * MIB, np.uint8), np.ones(size * MIB, np.uint8)
         yield f"this machine: copying {size:,} MiB, one thread", median(lambda s=source, t=target: np.copyto(t, s), 3)

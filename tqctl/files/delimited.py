@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]*)")  # a leading zero makes it text
 _DECIMAL = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|nan|inf|infinity)", re.I)
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(([, \xa0\u202f])[0-9]{3})(\2[0-9]{3})*(\.[0-9]+)?")
+_WIDE_DIGITS = str.maketrans("０１２３４５６７８９＋－−．", "0123456789+--.")
+_ACCOUNTING = re.compile(r"\(([0-9].*)\)|([0-9].*)-")  # a negative number in a ledger, but elsewhere a label
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.I)
 _SHEET_ERRORS = {"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 _FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")
 
@@ -34,13 +38,13 @@ def _number(cell: str) -> int | float:
 
 
 def _point_number(cell: str) -> int | float:
-    cell = cell.replace("\N{MINUS SIGN}", "-")
+    cell = cell if cell.isascii() else cell.translate(_WIDE_DIGITS)
     grouped = _GROUPED.fullmatch(cell)
     return _number(cell.replace(grouped[2], "") if grouped else cell)
 
 
 def _comma_number(cell: str) -> int | float:
-    return _point_number(cell.translate({ord(","): ".", ord("."): ","}))
+    return _point_number(cell.translate(_WIDE_DIGITS).translate({ord(","): ".", ord("."): ","}))
 
 
 def _boolean(cell: str) -> bool:
@@ -175,20 +179,46 @@ class _Table:
                 yield line, list(map(self._text, cells)) if self.exported else cells
 
     def survey(self, progress: Progress) -> None:
-        filled = set()
+        filled, last = set(), None
         doubts: dict[str, tuple[int, str]] = {}
-        for line, cells in self._body(progress):
+        negatives: dict[str, tuple[int, str]] = {}
+        for last in self._body(progress):
+            line, cells = last
             for name, cell in zip(self.names, map(str.strip, cells)):
                 if cell in _SHEET_ERRORS and not self.exported:
                     hint = "Correct the formula, or empty the cell."
                     raise FileError(f"{name!r} holds the spreadsheet error {cell}", hint, f"line {line}")
                 if self.parsers[name] and cell.lower() not in _MISSING:
+                    if not self.exported and (negative := _ACCOUNTING.fullmatch(cell)):
+                        negatives.setdefault(name, (line, cell))
+                        cell = negative[1] or negative[2]
+                    else:
+                        filled.add(name)
                     self.parsers[name] = [parse for parse in self.parsers[name] if _reads(parse, cell)]
-                    filled.add(name)
                     if _THOUSANDS.fullmatch(cell):
                         doubts.setdefault(name, (line, cell))
         self.parsers = {name: parsers if name in filled else [] for name, parsers in self.parsers.items()}
         self._settle_decimal_mark(doubts)
+        self._refuse_negatives(negatives)
+        if last and not self.exported:
+            self._refuse_totals(*last)
+
+    def _refuse_negatives(self, negatives: dict[str, tuple[int, str]]) -> None:
+        for name, (line, cell) in negatives.items():
+            if self.parsers[name]:
+                hint = "Write a negative number with a minus before it; or use JSON Lines, in which text has quotes."
+                raise FileError(f"{cell} among the numbers in {name!r} could be negative or text", hint, f"line {line}")
+
+    def _refuse_totals(self, line: int, last: list[str]) -> None:
+        """A last record with a label such as Total is a row only if none of its numbers is the sum of those above."""
+        if not any(_TOTAL.fullmatch(cell.strip()) for cell in last):
+            return
+        sums = {name: 0.0 for name, parsers in self.parsers.items() if {_point_number, _comma_number} & {*parsers}}
+        for _, _, row in self.rows(lambda _: None):
+            sums = {name: total + (row[name] or 0) for name, total in sums.items()}
+        for name, total in sums.items():
+            if row[name] and math.isclose(2 * row[name], total, rel_tol=1e-3):
+                raise FileError(f"this row holds the total of {name!r}", "Remove it.", f"line {line}")
 
     def _settle_decimal_mark(self, doubts: dict[str, tuple[int, str]]) -> None:
         """A column that reads either way, as 1,500 does, follows the columns that don't."""

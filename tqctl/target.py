@@ -38,17 +38,23 @@ def find() -> Target:
     is_recorded = record and (given is None or same_address(given, record.ray_address))
     if record and is_recorded and discovery.find_recorded(name, ANSWER_SECONDS):
         return Target(name, record.controller, record.ray_address)
-    from transfer_queue.cluster import local
-
-    for address in ray_addresses():
-        with unless_named(), local.connected(address):
-            if controller := discovery.find_on_ray(name, ANSWER_SECONDS):
-                return Target(name, controller, address)
+    if found := find_on_ray(name):
+        return found
     if is_recorded:
         hint = "`tqctl up` starts it anew; `tqctl down` forgets it."
         raise Failure(f"the deployment {name!r} no longer answers", hint, Code.UNREACHABLE)
     cause = f"no deployment named {name!r} is running" + (f" on the Ray cluster at {given}" if given else "")
     raise NotRunning(cause, "Start one with `tqctl up`, or choose one from `tqctl ls`.", Code.UNREACHABLE)
+
+
+def find_on_ray(name: str) -> Target | None:
+    from transfer_queue.cluster import discovery, local
+
+    for address in ray_addresses():
+        with unless_named(), local.connected(address):
+            if controller := discovery.find_on_ray(name, ANSWER_SECONDS):
+                return Target(name, controller, address)
+    return None
 
 
 def unless_named() -> contextlib.AbstractContextManager[None]:

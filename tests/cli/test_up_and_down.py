@@ -135,6 +135,7 @@ print(list(tq.kv_list("p")["p"]))
         done = tqctl("inspect", "partition", "p")
         assert "1 row" in done.stdout and done.stderr == ""
         assert [listed["rows"] for listed in result("ls")["deployments"]] == [1]
+        assert not result("up")["started"] and result("status")["rows"] == 1
         assert process.communicate("\n")[0].endswith("['k']\n")
     error("status", code=3)
 

@@ -111,7 +111,7 @@ def _start(wanted: "Config") -> "tuple[Record, bool]":
     name = wanted["name"]
     if (old := discovery.read_record(name)) and old.local_ray and not local.wake(old.local_ray):
         local.end(local.Cluster(old.ray_address, old.local_ray))
-    with _ray() as cluster:
+    with _ray(name) as cluster:
         with local.connected(cluster.address):
             from transfer_queue.cluster import deployment
 
@@ -123,13 +123,20 @@ def _start(wanted: "Config") -> "tuple[Record, bool]":
     return record, started
 
 
-@contextlib.contextmanager
-def _ray() -> "Iterator[Cluster]":
-    """A cluster that a job's own `ray.init()` started is not a candidate: it ends with that job."""
+def _running_ray(name: str) -> str | None:
+    """A cluster that a job's own `ray.init()` started ends with it, so counts only if it has the deployment."""
     from transfer_queue.cluster import local
 
-    ours = (cluster.address for cluster in local.running() if cluster.ours)
-    if not shared.wants_own_ray and (address := shared.ray_address or local.current_address() or next(ours, None)):
+    if found := target.find_on_ray(name):
+        return found.ray_address
+    return local.current_address() or next((cluster.address for cluster in local.running() if cluster.ours), None)
+
+
+@contextlib.contextmanager
+def _ray(name: str) -> "Iterator[Cluster]":
+    from transfer_queue.cluster import local
+
+    if not shared.wants_own_ray and (address := shared.ray_address or _running_ray(name)):
         yield local.cluster_at(address)
         return
     cluster = local.start()

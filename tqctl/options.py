@@ -53,6 +53,8 @@ def read_shared(
     ] = None,
     debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")] = False,
 ) -> None:
+    if "" in (name, address):  # an unset variable in a script must not mean the default deployment
+        raise typer.BadParameter("it is empty", param_hint="'--name'" if name == "" else "'--address'")
     shared.output, shared.debug = output or shared.output, debug or shared.debug
     shared.name, shared.address = name or shared.name, address or shared.address
 

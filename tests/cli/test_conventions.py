@@ -25,6 +25,7 @@ def test_the_output_format_may_come_before_or_after_any_name(store):
     [
         ("status --name other", 3, "no deployment named 'other'"),
         ("status --address nonsense", 2, "HOST:PORT"),
+        ("down --name=", 2, "'--name': it is empty"),
         ("statsu", 2, "statsu"),
         ("get", 2, "PARTITION"),
         ("get p --limit -1", 2, "--limit"),

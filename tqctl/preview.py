@@ -32,9 +32,9 @@ def previews(batch: Batch, allow_pickle: bool) -> list[Row]:
 
 def _tensor(value: Any, dtype: str) -> str:
     array = np.asarray(value)
-    numbers = [f"{item:.4g}" if isinstance(item, float | complex) else str(item) for item in array.flat[:100].tolist()]
     if array.ndim == 0:
-        return numbers[0]
+        return str(array)
+    numbers = [f"{item:.4g}" if isinstance(item, float | complex) else str(item) for item in array.flat[:100].tolist()]
     return f"{dtype}{list(array.shape)} {' '.join(numbers)}"[:_MOST] + " …" * (array.size > len(numbers))
 
 

@@ -191,20 +191,38 @@ def unwrapped(texts: "Iterable[Text]") -> "RenderableType":
     return Segments(segment for line in texts for segment in line.render(console(), end="\n"))
 
 
-def table(headers: "Sequence[str | Text]", rows: Iterable[Sequence[object]]) -> "Table":
+def table(headers: "Sequence[str | Text]", rows: Iterable[Sequence[object]]) -> "RenderableType":
     """A column whose header starts with `>` (to the right) or `<` is never wrapped. Pass a user's header as `text`."""
     from rich import box
     from rich.table import Table
 
+    marks = [header[0] if isinstance(header, str) and header.startswith((">", "<")) else "" for header in headers]
+    titles = [text(header[1:] if mark else header) for header, mark in zip(headers, marks)]
+    cells = [list(map(text, row)) for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(titles, *cells)]
+    if sum(widths) + 2 * (len(widths) - 1) <= console().width:
+        return _aligned(titles, cells, widths, marks)
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for header in headers:
-        if isinstance(header, str) and header.startswith((">", "<")):
-            made.add_column(text(header[1:]), justify="right" if header[0] == ">" else "left", no_wrap=True)
-        else:
-            made.add_column(text(header), overflow="fold")
-    for row in rows:
-        made.add_row(*map(text, row))
+    for title, mark in zip(titles, marks):
+        made.add_column(title, justify="right" if mark == ">" else "left", no_wrap=bool(mark), overflow="fold")
+    for row in cells:
+        made.add_row(*row)
     return made
+
+
+def _aligned(titles: "list[Text]", rows: "list[list[Text]]", widths: list[int], marks: list[str]) -> "RenderableType":
+    """A table in which nothing wraps. Rich's own would take a quarter of a second for each thousand rows."""
+    from rich.segment import Segment, Segments
+
+    def line(cells: "list[Text]", style: str = "") -> Iterator[Segment]:
+        for number, (cell, width, mark) in enumerate(zip(cells, widths, marks)):
+            gap = " " * (width - cell.cell_len)
+            padded = "  " * bool(number) + (gap + cell.plain if mark == ">" else cell.plain + gap)
+            yield Segment(padded, console().get_style(style or cell.style or "none"))
+        yield Segment.line()
+
+    rule = Segment("─" * (sum(widths) + 2 * (len(widths) - 1)))
+    return Segments([*line(titles, "bold"), rule, Segment.line(), *itertools.chain(*map(line, rows))])
 
 
 def facts(pairs: Iterable[tuple[str, object]], indent: int = 0) -> "Table":

@@ -73,12 +73,15 @@ def get(
 def _export(reading: "Reading", out: Path, force: bool, allow_pickle: bool) -> None:
     from tqctl import files
 
-    with printer.progress("Exporting", in_bytes=True) as update:
+    with contextlib.ExitStack() as bar:
+        update = bar.enter_context(printer.progress("Reading", in_bytes=True))
 
         def counted() -> "Iterator[Batch]":
             for batch in reading.batches:
                 yield batch
                 update(total=reading.bytes, advance=batch.nbytes)
+            bar.close()  # the file's form depends on all of the rows, so it is written only now
+            bar.enter_context(printer.progress("Writing"))
 
         files.write(counted(), out, force=force, allow_pickle=allow_pickle)
 

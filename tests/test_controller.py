@@ -1,5 +1,7 @@
 """Samplers, leases, limits and waiting, on the controller's state machine."""
 
+import uuid
+
 import numpy as np
 import pytest
 from machine import PARKED, Machine, ids_of
@@ -7,7 +9,7 @@ from machine import PARKED, Machine, ids_of
 import transfer_queue as tq
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.reports import Stall
-from transfer_queue.wire.values import encode
+from transfer_queue.wire.values import encode, wrap_tags
 
 
 def clear(machine, partition, ids):
@@ -322,3 +324,55 @@ def test_state_stays_flat_over_many_steps(long_lived):
         clear(machine, name, ids) if long_lived else machine.call(m.ClearPartition(name))
         sizes.append(len(encode(machine.store.image())))
     assert max(sizes[400:]) <= 1.3 * max(sizes[:200])
+
+
+def test_a_stale_row_that_was_never_finished_does_not_hold_a_sealed_stream_open():
+    machine = Machine()
+    machine.put("p", 2, tags=[{"version": 1}, {"version": 7, "status": "running"}])
+    machine.call(m.Seal("p"))
+    assert machine.take("p", 2, fields=["y"], where={"version": {">=": 7}, "status": "done"}) is PARKED
+    seq = machine.last_seq
+    machine.put("p", 1, fields=["y"], ids=[1], tags=[{"status": "done"}])
+    assert ids_of(machine.later(seq)) == [1]
+
+
+def test_groups_by_a_pickled_value_are_told_apart():
+    machine = Machine(sampler=tq.GRPOGroupNSampler(2, group_by="prompt"))
+    machine.put("p", 4, tags=wrap_tags([{"prompt": uuid.UUID(int=1000 + n % 2)} for n in range(4)]))
+    assert machine.take("p", 4) == [0, 2, 1, 3]
+
+
+class Logged(tq.GRPOGroupNSampler):
+    def sample(self, *args, **kwargs):
+        return super().sample(*args, **kwargs)
+
+
+def test_a_subclassed_group_sampler_ends_a_stream_and_names_what_it_left():
+    machine = Machine(sampler=Logged(2))
+    machine.put("p", 7)
+    machine.call(m.Seal("p"))
+    assert [machine.take("p", 4) for _ in range(2)] == [[0, 1, 2, 3], [4, 5]]
+    with pytest.raises(tq.EndOfStream, match="1 were not chosen by Logged"):
+        machine.take("p", 4)
+
+
+def test_a_subclassed_sampler_replays_by_partition_and_task():
+    sampler = Logged(2)
+    machine = Machine(sampler=sampler)
+    machine.put("p", 2), machine.put("q", 2)
+    assert [machine.take(name, 2, **turn(0, 0)) for name in "pqp"] == [[0, 1], [2, 3], [0, 1]]
+    assert sampler._states["q"] == {"train": {0: {0: ([2, 3], [2, 3])}}}
+
+
+def test_a_balanced_sampler_called_directly_needs_no_batch_index():
+    assert tq.SeqlenBalancedSampler(dp_size=2).sample([0, 1, 2, 3], 2, dp_rank=1) == ([2, 3], [2, 3])
+
+
+def test_the_end_of_a_large_cell_is_not_compacted():
+    machine = Machine()
+    _, small = machine.put("p", 2, length=[(40 << 20) + 8, 1 << 20])
+    machine.put("q", 2, length=[8, 1 << 20])
+    clear(machine, "p", [small]), clear(machine, "q", [3])
+    machine.call(m.NextMove())
+    machine.advance(2.9)
+    assert machine.later(machine.last_seq, m.Move).sizes == np.int64(8).tobytes()

@@ -20,6 +20,13 @@ def restart(store, name):
     store.start(name)
 
 
+def suspend(store, name):
+    """The signal lands a moment after it is sent."""
+    process = psutil.Process(store.processes[name].pid)
+    process.suspend()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
 def holders(store):
     return [unit.id for unit in store.admin.status().units if unit.bytes]
 
@@ -68,7 +75,7 @@ def test_puts_take_effect_once_across_restarts_and_snapshots(start_store):
 def test_with_no_answer_a_put_is_of_unknown_outcome_and_a_take_is_undone(start_store):
     store = start_store()
     store.client.put(numbered(0, 2), partition_id="p")
-    store.processes["controller"].send_signal(signal.SIGSTOP)
+    suspend(store, "controller")
     with pytest.raises(tq.OutcomeUnknown):
         store.client.put(numbered(0, 3, 64), partition_id="q", timeout=0.1)
     with pytest.raises(TimeoutError, match="controller"):
@@ -110,15 +117,19 @@ def test_with_two_copies_on_two_hosts_nothing_is_lost_as_units_die_in_turn(start
         eventually(
             lambda old=old: (status := store.admin.status()).healthy and old not in [unit.pid for unit in status.units]
         )
-    units = store.admin.status().units
-    assert [sum(unit.bytes for unit in units if unit.host == host) // MIB for host, _ in testnet] == [30, 30]
+
+    def held_by_host():
+        units = store.admin.status().units
+        return [sum(unit.bytes for unit in units if unit.host == host) // MIB for host, _ in testnet]
+
+    eventually(lambda: held_by_host() == [30, 30])
 
 
 def test_a_stopped_unit_is_passed_over_and_keeps_its_rows(start_store):
     store = start_store()
     before = store.client.put(numbered(0, 2, 64), partition_id="p")
     (victim,) = holders(store)
-    store.processes[victim].send_signal(signal.SIGSTOP)
+    suspend(store, victim)
     assert intact(store.client.get_data(store.client.put(numbered(2, 2, 64), partition_id="p"))) == [2, 3]
     with pytest.raises(tq.UnitUnavailable, match=victim):
         store.client.get_data(before, timeout=1)
@@ -129,7 +140,7 @@ def test_a_stopped_unit_is_passed_over_and_keeps_its_rows(start_store):
 def test_a_unit_that_was_given_up_returns_empty(start_store):
     store = start_store({"controller": {"unit_lost_after": 2}}, num_data_storage_units=1)
     meta = store.client.put(numbered(0, 2, 64), partition_id="p")
-    store.processes["unit-0"].send_signal(signal.SIGSTOP)
+    suspend(store, "unit-0")
     eventually(lambda: store.admin.status().lost_rows == 2)
     store.processes["unit-0"].send_signal(signal.SIGCONT)
     assert intact(store.client.get_data(store.client.put(numbered(2, 2, 64), partition_id="p"))) == [2, 3]
@@ -164,6 +175,26 @@ def test_a_get_that_races_overwrites_and_a_drain_sees_whole_rows(start_store):
     assert intact(store.client.get_data(still)) == list(range(40))
     with pytest.raises(ValueError, match="too few units"):
         store.admin.drain("unit-1")
+
+
+def test_a_long_get_is_not_starved_by_a_row_that_keeps_changing(start_store):
+    store, keys, done = start_store(), list(map(str, range(200))), threading.Event()
+    tq.kv_batch_put(keys, "p", numbered(0, 200, MIB))
+
+    def overwrite():
+        while not done.is_set():
+            tq.kv_batch_put(["0"], "p", numbered(0, 1, MIB))
+
+    with ThreadPoolExecutor() as pool:
+        writer = pool.submit(overwrite)
+        try:
+            for _ in range(3):
+                assert intact(tq.kv_batch_get(keys, "p", timeout=5)) == list(range(200))
+        finally:
+            done.set()
+        writer.result()
+    store.client.clear_partition("p")
+    eventually(lambda: not any(unit.used for unit in store.admin.status().units))
 
 
 def test_calls_ride_out_a_cut_link(start_store, testnet):

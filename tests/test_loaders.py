@@ -4,14 +4,17 @@ import itertools
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from support import eventually, numbered
 from tensordict import NonTensorStack
 
 import transfer_queue as tq
+from transfer_queue.dataloader.streaming_dataset import default_fetch_batch_fn
 
 
 def fill(client, seal=True, **sizes):
@@ -71,7 +74,35 @@ def test_a_dataset_waits_through_idle_time_and_ends_at_the_seal(start_store):
 def test_dataloader_workers_get_each_row_once(start_store, sampler):
     fill(start_store({"controller": {"sampler": sampler}}).client, seal=False, p=40)
     loader = tq.StreamingDataLoader(dataset(should_check_consumption_status=True), num_workers=2)
-    assert sorted(itertools.chain(*numbers(loader))) == list(range(40))
+    first = numbers(itertools.islice(loader, 3)) + numbers(loader)
+    assert sorted(itertools.chain(*first)) == list(range(40))
+    loader.reset()
+    assert numbers(loader) == first
+    fill(tq.get_client(), q=4)
+    loader.step("q")
+    assert numbers(loader) == [[0, 1], [2, 3]]
+
+
+def test_jagged_batches_from_spawned_workers_replay_and_hold_no_descriptors(client):
+    batch = numbered(0, 100)
+    for name in "ab":
+        batch[name] = torch.nested.as_nested_tensor([torch.ones(n % 3 + 1) for n in range(100)], layout=torch.jagged)
+    client.put(batch, partition_id="p")
+    client.seal("p")
+    loader = tq.StreamingDataLoader(dataset(["a", "b"]), num_workers=1, multiprocessing_context="spawn")
+    before = psutil.Process().num_fds()
+    for _ in range(2):
+        assert sum((batch["a"] * batch["b"]).values().sum() for batch, _ in loader) == 199
+        loader.reset()
+    assert psutil.Process().num_fds() < before + 40
+
+
+@pytest.mark.parametrize("hook", [None, default_fetch_batch_fn])
+def test_a_dataset_ends_when_it_has_consumed_rows_that_clear_themselves(start_store, hook):
+    client = start_store({"controller": {"polling_mode": True}}).client
+    client.configure_partition("p", clear_when_consumed_by=["t"])
+    fill(client, seal=False, p=8)
+    assert len(numbers(dataset(should_check_consumption_status=True, fetch_batch_fn=hook))) == 4
 
 
 def test_a_second_process_of_a_rank_gets_the_same_batches(start_store):
@@ -175,6 +206,82 @@ def test_a_loader_follows_sources_that_are_still_being_written(store, client):
         assert reading.result() == list(range(9))
 
 
+def test_a_rank_finishes_after_a_faster_one_has_moved_on(client):
+    fill(client, a=4, b=4)
+    for finish in (client.reset_consumption, client.clear_partition):
+        fast, slow = (iter(sharded("a", rank, prefetch=0)) for rank in range(2))
+        assert numbers([next(slow), *fast]) == [[2, 3], [0, 1]]
+        finish("a")
+        assert list(slow) == []
+
+
+def test_one_task_has_loaders_over_different_sources_at_once(client):
+    fill(client, a=4, b=4)
+    pairs = zip(sharded("a", world=1, prefetch=0), sharded("b", world=1, prefetch=0), strict=True)
+    assert list(map(numbers, pairs)) == [[[0, 1], [1000, 1001]], [[2, 3], [1002, 1003]]]
+
+
+def test_processes_that_share_a_rank_get_the_same_steps(client):
+    fill(client, a=4)
+    pairs = zip(*(sharded("a", world=1, prefetch=0) for _ in range(2)), strict=True)
+    assert list(map(numbers, pairs)) == [[[0, 1]] * 2, [[2, 3]] * 2] and client.check_consumption_status("t", "a")
+
+
+def test_rows_held_by_a_replaced_loader_are_not_skipped(client):
+    fill(client, a=8)
+    old = iter(sharded("a", world=1, prefetch=0))
+    next(old)
+    assert real_rows(sharded("a", world=1, batch=4)) == list(range(8))
+
+
+@pytest.mark.parametrize("cycle", [False, True])
+def test_a_saved_position_holds_at_another_batch_size(client, cycle):
+    fill(client, a=10)
+    loader = sharded("a", world=1, cycle=cycle)
+    states = [loader.state_dict() for _ in itertools.islice(loader, 5)]
+    resumed = sharded("a", world=1, batch=3, cycle=cycle)
+    resumed.load_state_dict(states[0])
+    assert real_rows(itertools.islice(resumed, 7)) == [*range(2, 10), *(range(10) if cycle else ())]
+
+
+def test_a_rank_stays_in_step_when_the_rows_to_borrow_have_cleared_themselves(client):
+    client.configure_partition("a", clear_when_consumed_by=["t"])
+    fill(client, a=5)
+    first, second = (list(sharded("a", rank)) for rank in range(2))
+    assert len(first) == len(second) == 2 and sorted(real_rows(first + second)) == list(range(5))
+
+
+def test_a_loader_waits_for_a_later_source_when_an_earlier_one_is_cleared(client):
+    fill(client, a=2)
+    steps = iter(sharded(world=1, prefetch=0))
+    next(steps)
+    client.clear_partition("a")
+    fill(client, b=2)
+    assert [meta.extra_info["source"] for _, meta in steps] == ["b"]
+
+
+def test_a_new_loader_gets_past_a_step_whose_rows_were_lost(start_store):
+    store = start_store(num_data_storage_units=1)
+    fill(store.client, seal=False, a=2)
+    next(iter(sharded("a", world=1, prefetch=0)))
+    store.kill("unit-0")
+    store.start("unit-0")
+    store.client.put(numbered(2, 2), partition_id="a")
+    store.client.seal("a")
+    with pytest.warns(UserWarning, match="2 were lost"):
+        assert real_rows(sharded("a", world=1)) == [2, 3]
+
+
+def test_a_prefetch_that_times_out_while_the_consumer_is_busy_is_no_error(client):
+    fill(client, seal=False, a=2)
+    steps = iter(sharded("a", world=1, timeout=0.1))
+    next(steps)
+    time.sleep(0.4)
+    client.put(numbered(2, 2), partition_id="a")
+    client.seal("a")
+    assert numbers(steps) == [[2, 3]]
+
+
 def test_a_background_error_reaches_the_consumer(client):
     fill(client, seal=False, a=3)
     with pytest.raises(TimeoutError, match="wants 2 rows"):
@@ -207,6 +314,7 @@ for step, (batch, meta) in enumerate(loader):
     if not resuming and step == 4:  # the work since the saved state is lost
         dist.barrier()
         os._exit(0)
+dist.barrier()  # or a rank that leaves first breaks the other's last reduction
 dist.destroy_process_group()
 """
 

@@ -126,3 +126,15 @@ def test_what_a_dead_writer_never_committed_is_freed(start_store):
     assert writer.exitcode == 0
     eventually(lambda: not used(store))
     assert store.client.get_partition_list() == []
+
+
+def test_puts_that_wait_for_one_partition_leave_the_memory_to_others(start_store):
+    store = start_store(memory_per_host=32 * MIB)
+    client = store.client
+    client.configure_partition("p", max_bytes=3 * MIB, clear_when_consumed_by=["t"])
+    with ThreadPoolExecutor(16) as pool:
+        puts = [pool.submit(client.put, numbered(2 * n, 2, MIB), partition_id="p") for n in range(16)]
+        eventually(lambda: store.admin.status().waiting_writers == 15)
+        client.put(numbered(0, 8, MIB), partition_id="other", timeout=10)
+        read = [intact(client.get_data(client.get_meta(["n", "blob"], 2, "p", task_name="t"))) for _ in puts]
+    assert sorted(read) == [[2 * n, 2 * n + 1] for n in range(16)] and all(put.result() for put in puts)

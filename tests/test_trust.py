@@ -5,6 +5,7 @@ import random
 import socket
 
 import msgspec
+import psutil
 import pytest
 import zmq
 from machine import Machine
@@ -130,7 +131,7 @@ def test_mutated_requests_and_checkpoint_indexes_never_corrupt_the_controller():
         plan = machine.call(m.OpenShards(sharding, 0), m.Opened).plan
         machine.call(m.TakeShard("s", plan, 0, 0))
         targets = [rows, m.Selection("p", ["a"]), m.Selection("q")]
-        image = machine.call(m.Freeze(), m.Frozen).image
+        image = machine.call(m.Freeze(1), m.Frozen).image
         for _ in range(120):
             move = m.Move(bytes(8), (8).to_bytes(8, "little"), (0, 3))
             request = rng.choice([
@@ -174,3 +175,15 @@ def test_limits_are_refused_with_their_size_and_tokens_are_never_shown(store, cl
     )
     tokens = [store.endpoint.token, *(member.endpoint.token for member in client.connection.session.roster.values())]
     assert not any(token in shown for token in tokens)
+
+
+def test_strangers_that_use_up_the_descriptors_keep_no_client_out(start_store):
+    store = start_store()
+    controller = psutil.Process(store.processes["controller"].pid)
+    controller.rlimit(psutil.RLIMIT_NOFILE, (controller.num_fds() + 20,) * 2)
+    with contextlib.ExitStack() as strangers:
+        for _ in range(60):
+            strangers.enter_context(socket.create_connection(stream_address(store.endpoint)))
+        with contextlib.closing(tq.TransferQueueClient("late", store.info, timeout=5)) as late:
+            assert late.get_partition_list() == []
+    still_serves(store)

@@ -109,7 +109,7 @@ class Access:
         """The batch's tags must be wrapped already."""
         started, tries = time.monotonic(), Backoff(timeout)
         described, parts = _lay_out(batch)
-        commit = m.Commit(_puts(target, batch.size, described, batch.tags), [], target.epoch, wait)
+        commit = m.Commit(_puts(target, batch.size, described, batch.tags), [], target.epoch, wait, True)
         while True:
             commit.extents = yield from self.stage(parts, target.rows if wait else None, timeout)
             try:
@@ -117,6 +117,8 @@ class Access:
             except ExtentsDropped as error:
                 if not (yield from tries.pause()):
                     raise UnitUnavailable(f"a put into {target.rows[0].partition!r} failed: {error}") from error
+                if wait:
+                    yield from self.call(m.AwaitAdmission(commit), None, tries.left)
             else:
                 self.session.record_time("put", started)
                 return written
@@ -214,21 +216,27 @@ class Access:
         """`choose` says which of the fields to read, or raises. Labels are for rows of one partition."""
         started, tries = time.monotonic(), Backoff(timeout)
         request = m.Locate(target.rows, fields, target.epoch, with_labels=with_labels)
-        while True:
-            located: m.Located = yield from self.call(request, m.Located, timeout)
-            try:
-                columns = self._read(choose(target.describe(located.rows)), located.extents, allocate, timeout)
-            except Missed as missed:
-                # Some of what was copied may be older than the rest, so everything is read again.
-                patient = missed.silent_unit is None or time.monotonic() < started + _UNIT_PATIENCE
-                if not (patient and (yield from tries.pause())):
-                    raise _unread(target, missed) from None
-            else:
-                self.session.record_time("get", started)
-                rows = located.rows[0]
-                batch = Batch(sum(len(some.ids) for some in located.rows) // 8, columns, rows.keys)
-                batch.tags = None if rows.tags is None else [tag or {} for tag in rows.tags]
-                return batch
+        try:
+            while True:
+                located: m.Located = yield from self.call(request, m.Located, timeout)
+                try:
+                    columns = self._read(choose(target.describe(located.rows)), located.extents, allocate, timeout)
+                    break
+                except Missed as missed:
+                    patient = missed.silent_unit is None or time.monotonic() < started + _UNIT_PATIENCE
+                    if not (patient and (yield from tries.pause())):
+                        raise _unread(target, missed) from None
+                # Some of what was copied may be older than the rest, so everything is read again. This time the
+                # extents are held, or a row that is overwritten often could outrun a long read for ever.
+                request.hold = request.hold or self.session.new_hold()
+        finally:
+            if request.hold:
+                self.session.notify(m.Thaw(request.hold))
+        self.session.record_time("get", started)
+        rows = located.rows[0]
+        batch = Batch(sum(len(some.ids) for some in located.rows) // 8, columns, rows.keys)
+        batch.tags = None if rows.tags is None else [tag or {} for tag in rows.tags]
+        return batch
 
     def _read(
         self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, timeout: float

@@ -128,8 +128,9 @@ def _save_generation(
     access: Access, folder: Path, user_metadata: dict[str, Any], timeout: float, progress: Progress | None
 ) -> Summary:
     for tries_left in reversed(range(_TRIES)):
-        frozen: m.Frozen = run(access.call(m.Freeze(), m.Frozen, timeout))
+        hold = access.session.new_hold()
         try:
+            frozen: m.Frozen = run(access.call(m.Freeze(hold), m.Frozen, timeout))
             image = msgspec.msgpack.decode(frozen.image, type=Image)
             addresses, sizes = _repack(image)
             checksums = _write_data(access, folder / "data", addresses, sizes, frozen.extents, timeout, progress)
@@ -140,7 +141,7 @@ def _save_generation(
                     f"the checkpoint was not saved: {missed.silent_unit or 'a unit'} does not answer"
                 ) from None
         finally:
-            access.session.notify(m.Thaw(frozen.hold))
+            access.session.notify(m.Thaw(hold))
     index = encode(_Index(msgspec.Raw(encode(image)), checksums))
     if len(index) > MAX_CONTROLLER_MESSAGE * 0.99:
         raise CapacityError(f"the rows' keys, tags and shapes take {len(index):,} bytes, more than a load accepts")

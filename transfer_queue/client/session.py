@@ -45,7 +45,7 @@ T = TypeVar("T")
 # The controller reports a timeout itself, with the reason; this is how much longer we give it.
 GRACE = 1.0
 _POOL_SIZE = 8
-_UNDOABLE = (m.Take, m.TakeShard, m.Freeze)
+_UNDOABLE = (m.Take, m.TakeShard)
 _CHANGES = (m.Commit, m.Settle, m.Clear, m.ClearPartition, m.Reset, m.Seal, m.Configure, m.Restore, m.Moved)
 
 _decode_push = msgspec.msgpack.Decoder(m.Answer | m.Roster | m.Goodbye).decode
@@ -120,6 +120,9 @@ class Session:
 
     def new_key(self, client: int) -> int:
         return client << SERIAL_BITS | next(self._serials)
+
+    def new_hold(self) -> int:
+        return next(self._seqs)
 
     def record_time(self, operation: Literal["put", "get"], started: float) -> None:
         self._timings.append((operation, time.monotonic() - started))
@@ -240,9 +243,8 @@ class Session:
     def _envelope(self, link: _Link, seq: int, request: m.Request, timeout: float) -> tuple[m.Call, list[int]]:
         notices = self._notices.copy()
         received, timings = _drain(self._received), _drain(self._timings)
-        return m.Call(link.client, link.number, seq, request, timeout, received, [*notices.values()], timings), [
-            *notices
-        ]
+        call = m.Call(link.client, link.number, seq, request, timeout, received, [*notices.values()], timings)
+        return call, [*notices]
 
     def _flush(self) -> None:
         if self._notices and (link := self._link) and not link.broken:

@@ -43,7 +43,8 @@ class SamplerState(Message):
 class StartPlan(Message):
     id: int
     sharding: m.Sharding
-    first: int
+    step: int  # the next to be dealt
+    past: list[tuple[str, bytes]] = []  # the steps before it, for a loader that cycles
 
 
 class Deal(Message):

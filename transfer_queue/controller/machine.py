@@ -1,7 +1,6 @@
 """The controller as a state machine: messages and the time go in; answers, journal entries and orders come out."""
 
 import contextlib
-import itertools
 import logging
 import secrets
 from collections import Counter, OrderedDict
@@ -59,7 +58,6 @@ class Controller:
         self._expected = {client for client, session in store.books.sessions.items() if session.ended is None}
         self._started = self._last_housekeeping = now
         self._waiting = WaitingRoom()
-        self._hold_ids = itertools.count(secrets.randbits(48))
         self._counters: Counter[str] = Counter()
         self._samplers = Samplers(store, settings)
         self._samplers.adopt(store.sampler_states)
@@ -72,18 +70,20 @@ class Controller:
         )
         shards = Shards(store, takes)
         self._handlers: dict[type, Callable[[Any], object]] = {
-            m.Commit: rows.commit, m.Locate: rows.locate, m.ListKeys: rows.list_keys, m.KeysOf: rows.keys_of,
+            m.Commit: rows.commit, m.ListKeys: rows.list_keys, m.KeysOf: rows.keys_of,
             m.ListPartitions: rows.list_partitions, m.Progress: rows.progress, m.Clear: rows.clear,
             m.AwaitRows: rows.await_rows, m.ClearPartition: self._clear_partition, m.Seal: store.record,
             m.Configure: store.record, m.Settle: takes.settle, m.Reset: takes.reset, m.OpenShards: shards.open,
             m.AwaitSpace: upkeep.await_space, m.AwaitUnits: upkeep.await_units, m.Drain: upkeep.drain,
             m.NextMove: upkeep.next_move, m.Moved: upkeep.moved, m.Restore: self._restore,
             m.Inspect: self.reporter.inspect, m.Shutdown: self._shut_down, m.Ping: lambda _: None,
+            m.AwaitAdmission: rows.await_admission,
         }  # fmt: skip
         self._personal_handlers: dict[type, Callable[[Any, int], object]] = {
             m.Take: takes.take,
             m.TakeShard: shards.take,
             m.Freeze: self._freeze,
+            m.Locate: self._locate,
         }
 
     # Input
@@ -231,7 +231,7 @@ class Controller:
             case m.Finish():
                 self._takes.finish(notice)
             case m.Thaw(hold):
-                self._upkeep.holds.pop(hold, None)
+                self._upkeep.holds.pop((client, hold), None)
                 self.store.events.add(UNITS)
 
     def _finish_step(self) -> None:
@@ -285,7 +285,7 @@ class Controller:
 
     def _end_session(self, client: int, said_goodbye: bool) -> None:
         self._forget_connection(client)
-        self._upkeep.holds = {hold: held for hold, held in self._upkeep.holds.items() if held[0] != client}
+        self._upkeep.holds = {hold: keys for hold, keys in self._upkeep.holds.items() if hold[0] != client}
         outcomes = self.store.books.sessions[client].outcomes
         self.store.record(ch.EndSession(client, forget=said_goodbye))
         self.store.events.add(UNITS)
@@ -305,10 +305,22 @@ class Controller:
         self._started += stalled
         self._upkeep.check_health(stalled)
         self._rows.expire()
+        self._evict_waiting_commits()
         if self._expected and now > self._started + RECONNECT_SECONDS:
             while self._expected:
                 self._end_session(self._expected.pop(), said_goodbye=False)
         self._finish_step()
+
+    def _evict_waiting_commits(self) -> None:
+        """Puts held back by one partition's limit must not keep the memory that others need to make progress."""
+        short = [call.request for call in self._waiting if type(call.request) is m.AwaitSpace]
+        needy = {None if request.reserve else request.rows[0].partition for request in short}
+        for call in list(self._waiting) if needy else ():
+            commit = call.request
+            if type(commit) is m.Commit and commit.can_write_again and needy != {commit.puts[0].rows.partition}:
+                self._waiting.remove(call.client, call.seq)
+                error = ExtentsDropped("it waited for room, and its memory was needed")
+                self.output.pushes.append((call.client, _failure(call.seq, error)))
 
     # Requests that span the parts
 
@@ -317,10 +329,16 @@ class Controller:
         self._samplers.forget(request.partition)
         return cleared
 
+    def _locate(self, request: m.Locate, client: int) -> m.Located:
+        located = self._rows.locate(request)
+        if request.hold is not None:
+            self._upkeep.holds[client, request.hold] = {stored.key for stored in located.extents.values()}
+        return located
+
     def _freeze(self, request: m.Freeze, client: int) -> m.Frozen:
-        catalog, hold = self.store.catalog, next(self._hold_ids)
-        self._upkeep.holds[hold] = client, set(catalog.id_of_key)
-        return m.Frozen(encode(self.store.image()), catalog.locations(catalog.extents), hold)
+        catalog = self.store.catalog
+        self._upkeep.holds[client, request.hold] = set(catalog.id_of_key)
+        return m.Frozen(encode(self.store.image()), catalog.locations(catalog.extents))
 
     def _restore(self, request: m.Restore) -> None:
         loaded = read_image(request)

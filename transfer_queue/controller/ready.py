@@ -16,6 +16,7 @@ from transfer_queue.wire.messages import Tag
 from transfer_queue.wire.values import encode
 
 _READY_SETS_KEPT = 64
+_OUTSIDE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
 @dataclass(slots=True)
@@ -72,12 +73,22 @@ class ReadySet:
         partition, used = self._partition, slice(self._partition.size)
         lacking = self.untaken(used) & ~partition.having(self._want.fields, np.arange(partition.size))
         if lacking.any():
-            # No stage will finish a row that one of them has set aside, nor the group of a lost row.
+            # No stage will finish a row that is lost, stale or set aside by one of them, nor the rest of its group.
             hopeless = partition.lost[used].copy()
+            if self._want.where:
+                hopeless[lacking] = self._stale(lacking.nonzero()[0], self._want.where)
             for task in partition.tasks.values():
                 hopeless |= (task.state[used] == SET_ASIDE) & lacking
             lacking &= ~self.picker.with_groups(hopeless)
         return lacking
+
+    def _stale(self, slots: Ints, where: Tag) -> Bools:
+        """Rows that are outside a bound. Other conditions, as on a status, are often met only with the last field."""
+        stale = np.zeros(len(slots), bool)
+        for key, wanted in where.items():
+            for name in wanted.keys() & _OUTSIDE.keys() if type(wanted) is dict else ():
+                stale |= matching(self._partition, slots, {key: {_OUTSIDE[name]: wanted[name]}})
+        return stale
 
     def _refresh(self) -> None:
         partition = self._partition

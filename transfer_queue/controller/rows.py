@@ -54,6 +54,14 @@ def is_consumed(partition: Partition | None, task: str, expected_rows: int) -> b
     return bool((partition.tasks[task].consumed(used) | ~partition.alive[used] | partition.lost[used]).all())
 
 
+def is_used_up(store: Store, name: str, task: str, expected_rows: int) -> bool:
+    """As `is_consumed`, but also true of a partition that the task's consumption has emptied."""
+    partition = store.partitions.get(name)
+    if partition and not partition.rows and task in store.policy(name).clear_when_consumed_by:
+        return partition.added >= expected_rows
+    return is_consumed(partition, task, expected_rows)
+
+
 def write_topics(name: str, fields: Iterable[str]) -> list[Hashable]:
     return [(name, "all", None), (name, "rows", None), *((name, "field", field) for field in fields)]
 
@@ -91,6 +99,9 @@ class RowRequests:
         self._counters["rows_put"] += sum(put.count for put in commit.puts)
         self._counters["bytes_put"] += sum(stored.size for stored in commit.extents)
         return [self._written(put, write) for put, write in zip(commit.puts, writes)]
+
+    def await_admission(self, request: m.AwaitAdmission) -> Wait | None:
+        return self._admit(prepare(self._store.partitions, request.commit))
 
     def _surviving(self, put: m.Put) -> m.Put | None:
         """Tags for rows that have been cleared are dropped without an error."""
@@ -222,6 +233,8 @@ class RowRequests:
 
     def progress(self, request: m.Progress) -> tuple[bytes, bytes] | bool | None:
         partition, fields = self._store.partitions.get(request.partition), request.fields
+        if request.count_cleared and request.task is not None:
+            return is_used_up(self._store, request.partition, request.task, self._settings.expected_rows)
         if request.summary and request.task is not None:
             return is_consumed(partition, request.task, self._settings.expected_rows)
         if partition is None or (request.task is None and not (fields and all(map(partition.count, fields)))):

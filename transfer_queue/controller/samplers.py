@@ -28,8 +28,8 @@ def as_builtin(sampler: BaseSampler) -> BuiltinSampler | None:
 class PartitionView:
     """What a user's sampler gets as `partition=`."""
 
-    def __init__(self, partition: Partition) -> None:
-        self._partition, self.partition_id = partition, partition.name
+    def __init__(self, partition: Partition, task: str) -> None:
+        self._partition, self.partition_id, self.task_name = partition, partition.name, task
 
     def get_custom_meta(self, global_indexes: Iterable[int]) -> dict[int, dict[Any, Any]]:
         slots = self._slots(global_indexes)
@@ -65,7 +65,7 @@ class Samplers:
     def sample(self, want: Want, partition: Partition, ready: Ints, count: int) -> tuple[Ints, Ints]:
         """The slots to hand out, and those to mark consumed."""
         with _user_code(want.sampler):
-            keywords = {"partition": PartitionView(partition), **want.config}
+            keywords = {"partition": PartitionView(partition, want.task), **want.config}
             given, consumed = want.sampler.sample(partition.ids[ready].tolist(), count, **keywords)
             ids = np.array([*map(operator.index, given), *map(operator.index, consumed)], np.int64)
         slots, found = partition.find(ids)

@@ -4,13 +4,15 @@ The first rank to ask for a step deals it for all. Deals are remembered, so ever
 steps, a restarted one finds its rows waiting, and a loader can go back to a saved step.
 """
 
+import itertools
 import secrets
+from collections import OrderedDict
 from collections.abc import Hashable
 
 import numpy as np
 
 from transfer_queue.controller import changes as ch
-from transfer_queue.controller.partition import CONSUMED, DEALT, FIRST_LEASE, FRESH
+from transfer_queue.controller.partition import CONSUMED, DEALT, FIRST_LEASE, FRESH, Partition
 from transfer_queue.controller.ready import ReadySet, Want
 from transfer_queue.controller.store import Store
 from transfer_queue.controller.takes import Choice, Granted, Takes
@@ -21,10 +23,14 @@ from transfer_queue.wire import messages as m
 from transfer_queue.wire.cells import Ints
 from transfer_queue.wire.image import Plan
 
+_ENDS_KEPT = 1024
+
 
 class Shards:
     def __init__(self, store: Store, takes: Takes) -> None:
         self._store, self._takes = store, takes
+        # Each plan's length, for a rank that gets there after a faster one has cleared or reset the sources.
+        self._ends: OrderedDict[int, int] = OrderedDict()
 
     def open(self, request: m.OpenShards) -> m.Opened:
         store, sharding = self._store, request.sharding
@@ -33,12 +39,10 @@ class Shards:
         if sharding.weights is not None and len(sharding.weights) != len(sharding.sources):
             raise InvalidRequest("there must be one weight for each source")
         self._want(sharding, sharding.sources[0])
-        plan = store.plans.get(sharding.task)
+        plan = store.plan_for(sharding.task, sharding.sources[0])
         plan_id, step = request.resume or (secrets.randbits(62), 0)
         if plan is None or plan.sharding != sharding or (request.resume and (plan.id != plan_id or plan.end < step)):
-            # Whatever is not consumed is dealt anew: rows may come again, but none is skipped.
-            store.record(ch.StartPlan(plan_id, sharding, step))
-            plan = store.plans[sharding.task]
+            plan = self._start(plan_id, sharding, step)
         unfinished = self._unfinished_steps(plan)
         if request.resume:
             for earlier in unfinished[unfinished < step].tolist():
@@ -48,24 +52,66 @@ class Shards:
         return m.Opened(plan.id, plan.first, step, self._end(plan))
 
     def take(self, request: m.TakeShard, client: int) -> Granted | Wait:
-        plan = self._store.plans.get(request.task)
-        if plan is None or plan.id != request.plan:
+        plan = next((p for p in self._store.plans if (p.id, p.sharding.task) == (request.plan, request.task)), None)
+        if plan is None and self._ends.get(request.plan) == request.step:
+            raise EndOfStream(f"{request.task!r} has had its last step")
+        if plan is None:
             raise LeaseLost(f"the sources of {request.task!r} were cleared or reset, or another loader has taken over")
         if request.rank >= plan.sharding.world or request.step > plan.end:
             raise InvalidRequest(f"rank {request.rank} can't take step {request.step}")
         if request.step == plan.end and (wait := self._deal(plan)):
             return wait
-        name, ids = plan.deals[request.step - plan.first] if request.step >= plan.first else ("", b"")
-        partition = self._store.partitions.get(name)
-        if partition is None or not len(everyone := partition.surviving(ids)):
-            raise StorageKeyNotFoundError(f"the rows of step {request.step} of {request.task!r} have been cleared")
-        mine = partition.surviving(self._share(plan, ids, request.rank).tobytes())
-        given = np.resize(mine if len(mine) else everyone, max(plan.sharding.count, len(mine)))
-        granted = self._takes.grant(
-            Choice(partition, given, mine), request.task, plan.sharding.fields, client, True, None
-        )
-        granted.rows.repeated = len(given) - len(mine)
+        choice = self._rows_of_step(plan, request.step, request.rank)
+        granted = self._takes.grant(choice, request.task, plan.sharding.fields, client, True, None)
+        granted.rows.repeated = len(choice.given) - len(choice.consumed)
         return granted
+
+    def _start(self, plan_id: int, sharding: m.Sharding, step: int) -> Plan:
+        """Whatever is not consumed is dealt anew: rows may come again, but none is skipped."""
+        store = self._store
+        for old in [plan for plan in store.plans if (plan.id, plan.sharding.task) == (plan_id, sharding.task)]:
+            if old.sharding != sharding:  # a saved position, taken up with other arguments
+                for number, (name, ids) in enumerate(old.deals, old.first):
+                    if name in store.partitions and name in sharding.sources:
+                        store.record(ch.Mark(name, sharding.task, ids, CONSUMED if number < step else FRESH))
+        store.record(ch.StartPlan(plan_id, sharding, step, self._consumed_steps(sharding) if sharding.cycle else []))
+        return store.plans[-1]
+
+    def _consumed_steps(self, sharding: m.Sharding) -> list[tuple[str, bytes]]:
+        """Rows consumed before the plan began, as steps, so that its later passes have every row."""
+        steps = []
+        for source, weight in zip(sharding.sources, sharding.weights or itertools.repeat(1.0)):
+            want = self._want(sharding, source)
+            if want.builtin and (partition := self._store.partitions.get(source)):
+                slots, picker = partition.live_slots(), want.builtin.picker(partition)
+                picker.update(slots, partition.task(want.task).consumed(slots) & partition.having(want.fields, slots))
+                picks = picker.pick(picker.available, last=True)
+                for number, at in enumerate(range(0, len(picks), want.count)):
+                    if len(ids := partition.ids[picks[at : at + want.count]]) == want.count or sharding.pad:
+                        steps.append(((number + 0.5) / weight, source, ids.tobytes()))
+        return [(source, ids) for _, source, ids in sorted(steps, key=lambda step: step[0])]
+
+    def _rows_of_step(self, plan: Plan, step: int, rank: int) -> Choice:
+        """The rank's rows, repeated to fill a batch. It borrows if it has none, and gets none if nobody has any."""
+        name, ids = plan.deals[step - plan.first] if step >= plan.first else ("", b"")
+        share, partition = self._share(plan, ids, rank), self._store.partitions.get(name)
+        if partition is None or (len(share) and not len(partition.surviving(ids))):
+            raise StorageKeyNotFoundError(f"the rows of step {step} of {plan.sharding.task!r} have been cleared")
+        everyone = self._readable(plan, partition, c.ints(ids))
+        mine = self._readable(plan, partition, share)
+        size = max(plan.sharding.count, len(mine)) if len(everyone) else 0
+        return Choice(partition, np.resize(mine if len(mine) else everyone, size), mine)
+
+    def _readable(self, plan: Plan, partition: Partition, ids: Ints) -> Ints:
+        """Groups that lost a row before it was consumed leave the step, and are named at the end of the stream."""
+        slots, found = partition.find(ids)
+        if partition.lost_rows:
+            task, size = partition.task(plan.sharding.task), self._group_size(plan)
+            broken = (found & partition.lost[slots] & ~task.consumed(slots)).reshape(-1, size).any(axis=1).repeat(size)
+            if (dealt := broken & found & (task.state[slots] == DEALT)).any():
+                self._store.record(ch.Mark(partition.name, plan.sharding.task, ids[dealt].tobytes(), FRESH))
+            found &= ~broken
+        return slots[found]
 
     def _want(self, sharding: m.Sharding, source: str) -> Want:
         want = self._takes.want(source, sharding.task, sharding.fields, sharding.count)
@@ -76,10 +122,12 @@ class Shards:
         want.count, want.ceiling = sharding.count * sharding.world, FRESH
         return want
 
-    def _share(self, plan: Plan, ids: bytes, rank: int) -> Ints:
+    def _group_size(self, plan: Plan) -> int:
         sampler = self._want(plan.sharding, "").builtin
-        groups = c.ints(ids).reshape(-1, sampler.group_size if sampler else 1)
-        return np.array_split(groups, plan.sharding.world)[rank].ravel()
+        return sampler.group_size if sampler else 1
+
+    def _share(self, plan: Plan, ids: bytes, rank: int) -> Ints:
+        return np.array_split(c.ints(ids).reshape(-1, self._group_size(plan)), plan.sharding.world)[rank].ravel()
 
     def _open_sources(self, plan: Plan) -> list[str]:
         """Those furthest behind their share first."""
@@ -108,6 +156,9 @@ class Shards:
             else:
                 choice.partition.touch(choice.given)  # a picker counts on hearing again of rows that it gave
         if not waits:
+            self._ends[plan.id] = plan.end
+            if len(self._ends) > _ENDS_KEPT:
+                self._ends.popitem(last=False)
             raise ending
         topics: list[Hashable] = [topic for wait in waits for topic in wait.topics]
         topics += [(source, "task", plan.sharding.task) for source in plan.sharding.sources]
@@ -121,7 +172,7 @@ class Shards:
                 slots, found = partition.find(c.ints(b"".join(ids for _, ids in deals)))
                 state = partition.task(plan.sharding.task).state[slots]
                 of_row = np.repeat([step for step, _ in deals], [len(ids) // 8 for _, ids in deals])
-                steps.append(of_row[found & ((state == DEALT) | (state >= FIRST_LEASE))])
+                steps.append(of_row[found & ~partition.lost[slots] & ((state == DEALT) | (state >= FIRST_LEASE))])
         return np.unique(np.concatenate(steps))
 
     def _confirm(self, plan: Plan, step: int, rank: int) -> None:

@@ -38,7 +38,10 @@ class Stalls:
     def end_of_stream(self, want: Want) -> EndOfStream:
         message = f"{want.partition!r} has no more rows for {want.task!r}"
         if partition := self._store.partitions.get(want.partition):
-            causes = self._causes(partition, ReadySet.of(partition, want), want)
+            ready = ReadySet.of(partition, want)
+            causes = list(self._causes(partition, ready, want))
+            if not want.builtin:
+                causes += _cause(partition, "sampler", ready.mask, f"were not chosen by {type(want.sampler).__name__}")
             left = [f"{c.sentence} ({some(c.examples)})" for c in causes if c.kind not in ("filtered", "leased")]
             message += f"{EndOfStream.LEFT_OUT}{'; '.join(left)}" if left else ""
         return EndOfStream(message)

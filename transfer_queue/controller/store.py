@@ -63,7 +63,7 @@ class Store:
         self.next_row = 0
         self.partitions: dict[str, Partition] = {}
         self.policies: dict[str, Policy] = {}
-        self.plans: dict[str, Plan] = {}
+        self.plans: list[Plan] = []  # a task's plans have no source in common
         self.sampler_states: dict[str | None, bytes] = {}
         if image:
             self._adopt(image, {name: Partition.from_image(name, saved) for name, saved in image.partitions.items()})
@@ -74,9 +74,13 @@ class Store:
     def policy(self, partition: str) -> Policy:
         return self.policies.get(partition, _NO_POLICY)
 
+    def plan_for(self, task: str, source: str) -> Plan | None:
+        return next((p for p in self.plans if p.sharding.task == task and source in p.sharding.sources), None)
+
     def image(self) -> Image:
         partitions = {name: partition.image() for name, partition in self.partitions.items()}
-        return Image(self.now, self.next_row, partitions, self.policies, self.plans, list(self.sampler_states.items()))
+        plans = {str(number): plan for number, plan in enumerate(self.plans)}
+        return Image(self.now, self.next_row, partitions, self.policies, plans, list(self.sampler_states.items()))
 
     def record(self, change: ch.Change, prepared: list[Write] | Loaded | None = None) -> None:
         """Applies a change that has been checked. `prepared` saves working it out a second time."""
@@ -111,8 +115,9 @@ class Store:
             case ch.SamplerState():
                 self.sampler_states[change.task] = change.state
             case ch.StartPlan():
-                self._end_plan(change.sharding.task)
-                self.plans[change.sharding.task] = Plan(change.id, change.sharding, change.first)
+                for source in change.sharding.sources:
+                    self._end_plan(change.sharding.task, source)
+                self.plans.append(Plan(change.id, change.sharding, change.step - len(change.past), list(change.past)))
             case ch.Deal():
                 self._deal(change)
             case m.Moved():
@@ -178,20 +183,20 @@ class Store:
         self._release(partition.remove(slots))
         self.events.add((partition.name, "all", None))
         if partition.compact_if_sparse():
-            for plan in self.plans.values():
+            for plan in self.plans:
                 self._forget_cleared_steps(plan)
 
     def _clear_partition(self, name: str) -> None:
         partition, policy = self.partitions.pop(name, None), self.policies.pop(name, _NO_POLICY)
         if partition:
             self._release([column.cells[: partition.size] for column in partition.columns.values()])
-        for task, plan in list(self.plans.items()):
-            if name in plan.sharding.sources:
-                if policy.sealed:
-                    plan.ended.add(name)
-                self._forget_cleared_steps(plan)
-                if not any(source in self.partitions for source in plan.sharding.sources):
-                    del self.plans[task]
+        for plan in [plan for plan in self.plans if name in plan.sharding.sources]:
+            if policy.sealed:
+                plan.ended.add(name)
+            self._forget_cleared_steps(plan)
+            more_to_come = policy.sealed and not plan.ended.issuperset(plan.sharding.sources)
+            if not more_to_come and self.partitions.keys().isdisjoint(plan.sharding.sources):
+                self.plans.remove(plan)
         self.events.add((name, "all", None))
 
     def _configure(self, change: m.Seal | m.Configure) -> None:
@@ -235,7 +240,7 @@ class Store:
         slots = slots[task.state[slots] == settle.lease]
         if settle.verdict == "done":
             return self._mark(partition, lease.task, slots, CONSUMED)
-        in_plan = lease.max_attempts is None and lease.task in self.plans
+        in_plan = lease.max_attempts is None and self.plan_for(lease.task, lease.partition)
         self._mark(partition, lease.task, slots, DEALT if in_plan else FRESH)
         if settle.verdict == "failed" and lease.max_attempts is not None:
             task.attempts[slots] += 1
@@ -250,19 +255,23 @@ class Store:
                 task.replays = {k: ids for k, ids in task.replays.items() if partition.find(c.ints(ids))[1].all()}
                 task.forgotten = {}
                 self._mark(partition, name, partition.live_slots(), FRESH)
-                if name in self.plans and reset.partition in self.plans[name].sharding.sources:
-                    self._end_plan(name)
+                self._end_plan(name, reset.partition)
 
     def _deal(self, deal: ch.Deal) -> None:
-        plan, partition = self.plans[deal.task], self.partitions[deal.partition]
+        plan, partition = self.plan_for(deal.task, deal.partition), self.partitions[deal.partition]
+        assert plan
         plan.deals.append((deal.partition, deal.ids))
         plan.counts[deal.partition] = plan.counts.get(deal.partition, 0) + 1
         self._mark(partition, deal.task, partition.surviving(deal.ids), DEALT)
 
-    def _end_plan(self, task: str) -> None:
-        for source in self.plans.pop(task).sharding.sources if task in self.plans else ():
-            if partition := self.partitions.get(source):
-                self._mark(partition, task, (partition.task(task).state == DEALT).nonzero()[0], FRESH)
+    def _end_plan(self, task: str, source: str) -> None:
+        """Its leased rows go back too, since no other plan has a step that they could return to."""
+        if (plan := self.plan_for(task, source)) is None:
+            return
+        self.plans.remove(plan)
+        held = [DEALT, *(number for number, lease in self.books.leases.items() if lease.max_attempts is None)]
+        for partition in filter(None, map(self.partitions.get, plan.sharding.sources)):
+            self._mark(partition, task, np.isin(partition.task(task).state, held).nonzero()[0], FRESH)
 
     def _forget_cleared_steps(self, plan: Plan) -> None:
         gone = 0
@@ -345,20 +354,20 @@ class Store:
     def _load(self, load: ch.Load, loaded: Loaded) -> None:
         for name in {*self.partitions, *self.policies}:
             self._clear_partition(name)
+        self._adopt(loaded.image, loaded.partitions)
         base = self.catalog.next_extent << EXTENT_BITS
         for name, partition in loaded.partitions.items():
             partition.born += self.now - loaded.image.time
             for column in partition.columns.values():
                 column.cells[column.cells[:, SIZE] > 0, ADDRESS] += base
             for task_name, task in partition.tasks.items():
-                task.state[task.state >= FIRST_LEASE] = DEALT if task_name in loaded.image.plans else FRESH
+                task.state[task.state >= FIRST_LEASE] = DEALT if self.plan_for(task_name, name) else FRESH
             self.events.add((name, "all", None))
         self.catalog.add(load.restore.extents, loaded.live, (0, loaded.image.next_row), self.now)
         self.books.epoch, self.books.leases = load.epoch, {}
-        self._adopt(loaded.image, loaded.partitions)
 
     def _adopt(self, image: Image, partitions: dict[str, Partition]) -> None:
-        self.partitions, self.policies, self.plans = partitions, image.policies, image.plans
+        self.partitions, self.policies, self.plans = partitions, image.policies, list(image.plans.values())
         self.sampler_states = dict(image.sampler_states)
         self.next_row = max(self.next_row, image.next_row)
 

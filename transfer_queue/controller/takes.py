@@ -9,14 +9,14 @@ import numpy as np
 from transfer_queue.controller import changes as ch
 from transfer_queue.controller.partition import CONSUMED, DEALT, FRESH, TAKEN, Partition
 from transfer_queue.controller.ready import ReadySet, Want
-from transfer_queue.controller.rows import describe_rows, is_consumed, write_topics
+from transfer_queue.controller.rows import describe_rows, is_used_up, write_topics
 from transfer_queue.controller.samplers import Samplers, as_builtin
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.stalls import Stalls
 from transfer_queue.controller.store import Store
 from transfer_queue.controller.waiting import Wait
 from transfer_queue.errors import EndOfStream, LeaseLost, StorageKeyNotFoundError
-from transfer_queue.sampler.builtin import Turn
+from transfer_queue.sampler.builtin import BuiltinSampler, Turn
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.cells import Ints
@@ -34,6 +34,15 @@ class Granted(NamedTuple):
 
     rows: m.Rows
     undo: ch.Mark | m.Settle | None
+
+
+def _last_batch_size(want: Want, partition: Partition, ready: Ints) -> int:
+    """A subclass of a group sampler can only be asked for as many rows as are in whole groups."""
+    if not isinstance(want.sampler, BuiltinSampler):
+        return len(ready)
+    picker = want.sampler.picker(partition)
+    picker.update(ready, np.ones(len(ready), bool))
+    return picker.available
 
 
 class Takes:
@@ -86,9 +95,8 @@ class Takes:
         return m.Rows(want.partition, self._store.books.epoch)
 
     def _miss(self, request: m.Take, want: Want, wait: Wait) -> m.Rows | Wait:
-        partition = self._store.partitions.get(want.partition)
         if request.until_consumed:
-            if is_consumed(partition, want.task, self._settings.expected_rows):
+            if is_used_up(self._store, want.partition, want.task, self._settings.expected_rows):
                 raise self._stalls.end_of_stream(want)
             wait.topics = [*wait.topics, (want.partition, "task", want.task)]
         if self._settings.polling_mode and not request.wait:
@@ -126,11 +134,12 @@ class Takes:
         if want.builtin:
             slots = ready.picker.pick(want.count, last)
             return Choice(partition, slots, slots)
-        available = ready.picker.available
-        if not (0 < available < want.count if last else cached or available >= want.count):
+        count, slots = want.count, ready.mask.nonzero()[0]
+        if last:
+            count = _last_batch_size(want, partition, slots)
+        if not (0 < count < want.count if last else cached or len(slots) >= count):
             return Choice(partition, c.NOTHING, c.NOTHING)
-        count = available if last else want.count
-        return Choice(partition, *self._samplers.sample(want, partition, ready.mask.nonzero()[0], count))
+        return Choice(partition, *self._samplers.sample(want, partition, slots, count))
 
     def _wait(self, want: Want, scarce: str | None) -> Wait:
         name = want.partition
@@ -211,9 +220,12 @@ class Takes:
         if lease is None:
             raise LeaseLost("the lease ended before it was acknowledged: its rows are handed out again")
         partition = self._store.partitions.get(lease.partition)
-        if partition and (partition.task(lease.task).state[partition.surviving(lease.ids)] != request.lease).any():
-            self._store.record(m.Settle(request.lease, "untried"))
-            raise LeaseLost(f"rows of {lease.partition!r} leased to {lease.task!r} were handed out again meanwhile")
+        # A plan's step is rightly leased twice when processes share a rank, and reset when another rank ends first.
+        if partition and lease.max_attempts is not None:
+            states = partition.task(lease.task).state[partition.surviving(lease.ids)]
+            if (states != request.lease).any():
+                self._store.record(m.Settle(request.lease, "untried"))
+                raise LeaseLost(f"rows of {lease.partition!r} leased to {lease.task!r} were handed out again meanwhile")
         self._store.record(request)
 
     def reset(self, request: m.Reset) -> None:

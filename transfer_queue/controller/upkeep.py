@@ -46,7 +46,7 @@ class Upkeep:
         self._store, self._settings, self._log = store, settings, log
         self._catalog = store.catalog
         self.links: dict[int, Link] = {serial: Link(store.now) for serial in self._catalog.units}
-        self.holds: dict[int, tuple[int, set[int]]] = {}  # a client, and the extent keys that it keeps from being freed
+        self.holds: dict[tuple[int, int], set[int]] = {}  # by client and number: extent keys kept from being freed
         self.roster_changed = False
         self.orders_due = math.inf
         self._serial_of = {unit.info.endpoint.token: serial for serial, unit in self._catalog.units.items()}
@@ -154,7 +154,7 @@ class Upkeep:
         for serial, link in self.links.items():
             if link.orders is not None:
                 unit = self._catalog.units[serial]
-                free = list(unit.doomed.difference(*(keys for _, keys in self.holds.values()))) if unit.doomed else []
+                free = list(unit.doomed.difference(*self.holds.values())) if unit.doomed else []
                 if free or link.capacity < link.told or now >= link.heard + HEARTBEAT:
                     link.orders.capacity = link.told = link.capacity
                     link.orders.free = link.freeing = free
@@ -235,7 +235,7 @@ class Upkeep:
         if unit.draining != request.start:
             self._store.record(request)
             self.roster_changed = True
-        if request.start and (unit.extents or self.holds):
+        if request.start and (unit.extents or not all(map(unit.doomed.isdisjoint, self.holds.values()))):
             return Wait([UNITS], f"{unit.name} still holds {unit.nbytes:,} bytes")
         if request.start:
             self._remove(unit, "has been drained", for_good=True)
@@ -253,6 +253,12 @@ class Upkeep:
             return Wait([MOVES], "there is nothing to move")
         span = self._store.span_of(chosen)
         cells = [cells[c.touching(cells, chosen)] for *_, cells in self._store.cells_within(span)]
+        # A cell moves whole, so the end of a large one is not worth compacting, and may never find room.
+        large = c.bytes_by_extent([some_cells[some_cells[:, c.SIZE] > _MOVE_BYTES] for some_cells in cells])
+        if futile := set(chosen).intersection(large) - self._catalog.misplaced:
+            for extent_id in futile:
+                del self._catalog.sparse[extent_id]
+            return Wait([MOVES], "there is nothing to move")
         addresses, sizes = c.distinct_ranges(cells)
         return m.Move(addresses.tobytes(), sizes.tobytes(), span, self._catalog.locations(c.bytes_by_extent(cells)))
 

@@ -6,6 +6,7 @@ import itertools
 import queue
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,7 +18,7 @@ from transfer_queue.client.api import AsyncTransferQueueClient, Lease, as_fields
 from transfer_queue.client.connection import as_name, as_names
 from transfer_queue.client.steps import Op, run
 from transfer_queue.dataloader.streaming_dataset import warn_of_rows_left_out
-from transfer_queue.errors import EndOfStream, InvalidRequest
+from transfer_queue.errors import EndOfStream, InvalidRequest, StorageKeyNotFoundError, TimedOut
 from transfer_queue.interface import get_client
 from transfer_queue.metadata import BatchMeta
 from transfer_queue.sampler.builtin import at_least
@@ -70,8 +71,9 @@ class ShardedLoader:
             world,
             None if shares is None else list(map(float, shares)),
             tail == "pad",
+            bool(cycle),
         )
-        self._rank, self._cycle, self._prefetch = int(rank), cycle, at_least(0, "prefetch", prefetch)
+        self._rank, self._prefetch = int(rank), at_least(0, "prefetch", prefetch)
         self._client, self._timeout, self._options = client, timeout, {"device": device, **options}
         self._position: tuple[int, int] | None = None  # the plan, and the next step to yield
         self._passes = 0
@@ -117,8 +119,7 @@ class ShardedLoader:
         self._begin()
         while True:
             yield from self._one_pass()
-            opened = self._open()
-            if not self._cycle or opened.first == opened.step:
+            if not self._sharding.cycle or (opened := self._open()).first == opened.step:
                 self._finished = True
                 return
             self._position, self._first, self._passes = (opened.plan, opened.first), opened.first, self._passes + 1
@@ -140,23 +141,53 @@ class ShardedLoader:
 
     def _one_pass(self) -> Iterator[tuple[TensorDict, BatchMeta]]:
         assert self._position
-        client, (plan, first) = self._client or get_client(), self._position
-        requests = (m.TakeShard(self._sharding.task, plan, self._rank, step) for step in itertools.count(first))
-        fetches = (client.lease(request, self._timeout, **self._options) for request in requests)
-        with contextlib.closing(
-            _ahead(fetches, self._prefetch) if self._prefetch else (run(op) for op in fetches)
-        ) as leases:
+        (plan, first), filler = self._position, None
+        with contextlib.closing(self._leases(plan, first)) as leases:
             try:
                 for step, lease in enumerate(leases, first + 1):
-                    self._position = plan, step
                     try:
-                        yield lease.batch, lease.meta
+                        if lease.meta.size:
+                            filler = lease.batch.copy(), lease.meta
+                        pair = (lease.batch, lease.meta) if lease.meta.size else _repeat(filler, lease.meta)
+                        self._position = plan, step
+                        yield pair
                     except BaseException:
                         lease.give_back()
                         raise
                     run(lease.acknowledge())
             except EndOfStream as end:
                 warn_of_rows_left_out(end)
+
+    def _leases(self, plan: int, step: int) -> Generator[Lease, None, None]:
+        client = self._client or get_client()
+        timeout = client.connection.open(self._timeout)[1]
+
+        def fetch(step: int) -> Op[Lease]:
+            return client.lease(m.TakeShard(self._sharding.task, plan, self._rank, step), timeout, **self._options)
+
+        while not self._prefetch:
+            yield run(fetch(step))
+            step += 1
+        while True:
+            asked = None
+            with contextlib.closing(_ahead(map(fetch, itertools.count(step)), self._prefetch)) as leases:
+                try:
+                    for lease in leases:
+                        yield lease
+                        step, asked = step + 1, time.monotonic()
+                except TimedOut:
+                    # A wait that ran out while the consumer was busy says nothing about the source now.
+                    if asked is None or time.monotonic() - asked > 0.9 * timeout:
+                        raise
+
+
+def _repeat(earlier: tuple[TensorDict, BatchMeta] | None, empty: BatchMeta) -> tuple[TensorDict, BatchMeta]:
+    """Keeps a rank in step when the rows that it would have borrowed are gone."""
+    if earlier is None:
+        raise StorageKeyNotFoundError(f"a step's rows of {empty.extra_info['source']!r} have been lost or cleared")
+    batch, meta = earlier[0].copy(), earlier[1].copy()
+    meta.extra_info["repeated"] = [True] * meta.size
+    return batch, meta
 
 
 def _ahead(fetches: Iterator[Op[Lease]], depth: int) -> Generator[Lease, None, None]:

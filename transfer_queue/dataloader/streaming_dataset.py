@@ -26,6 +26,31 @@ def warn_of_rows_left_out(end: EndOfStream) -> None:
         warnings.warn(str(end), stacklevel=3)
 
 
+def default_fetch_batch_fn(
+    tq_client: TransferQueueClient,
+    data_fields: Sequence[str],
+    batch_size: int,
+    partition_id: str,
+    task_name: str,
+    sampling_config: Mapping[str, Any],
+    batch_index: int,
+) -> Pair | tuple[None, None]:
+    """A `fetch_batch_fn` that takes rows as the dataset does without one, for hooks to build on."""
+    config = {**sampling_config, "partition_id": partition_id, "batch_index": batch_index}
+    take = tq_client.describe_take(data_fields, batch_size, partition_id, task_name, config, None)
+    return _read(tq_client, take) or (None, None)
+
+
+def _read(client: TransferQueueClient, take: m.Take) -> Pair | None:
+    try:
+        meta = run(client.take(take, None))
+    except Unreachable:
+        raise
+    except TimedOut:  # the stream is idle, not broken
+        return None
+    return (client.get_data(meta), meta) if meta.size else None
+
+
 def chunk_batch_fn(batch: Any, batch_meta: BatchMeta, micro_batch_size: int = 1) -> list[Pair]:
     """The default `process_batch_fn`."""
     if batch_meta.size <= micro_batch_size:
@@ -71,24 +96,25 @@ class StreamingDataset(IterableDataset[Pair]):
         self.buffer: list[Pair] = []
         self.batch_index = 0
         self._unsent: list[Pair] = []  # the rest of the batch in hand, last first
+        self.resets = 0
         self._client: TransferQueueClient | None = None
 
     def __iter__(self) -> Iterator[Pair]:
         while True:
             while self._unsent:
                 yield self._unsent.pop()
-            if self.batch_index == len(self.buffer):
-                try:
-                    self.buffer.append(self._fetch())
-                except EndOfStream as end:
-                    return warn_of_rows_left_out(end)
-            batch, meta = self.buffer[self.batch_index]
+            try:
+                batch, meta = self.buffer[self.batch_index] if self.batch_index < len(self.buffer) else self._fetch()
+            except EndOfStream as end:
+                return warn_of_rows_left_out(end)
+            if self.batch_index == len(self.buffer) and not get_worker_info():  # nothing can reset a worker
+                self.buffer.append((batch, meta))
             self._unsent = list(self.process_batch_fn(batch, meta, micro_batch_size=self.micro_batch_size))[::-1]
             self.batch_index += 1
 
     def reset(self) -> None:
         """Starts again from the first batch fetched."""
-        self.batch_index, self._unsent = 0, []
+        self.batch_index, self._unsent, self.resets = 0, [], self.resets + 1
 
     def step(self, partition_id: str) -> None:
         """Drops what has been fetched, and moves on to this partition."""
@@ -108,25 +134,18 @@ class StreamingDataset(IterableDataset[Pair]):
         # DataLoader workers each have a copy of this dataset, and must not ask for the same shared batch.
         worker = get_worker_info()
         index = self.batch_index * worker.num_workers + worker.id if worker else self.batch_index
-        while True:
-            try:
-                return self._ask_hook(index) if self.fetch_batch_fn else self._take(index)
-            except _NothingYet:
-                continue
+        ask = self._ask_hook if self.fetch_batch_fn else self._take
+        while (pair := ask(index)) is None:
+            pass
+        return pair
 
-    def _take(self, index: int) -> Pair:
+    def _take(self, index: int) -> Pair | None:
         client, config = self.client, {**self.sampling_config, "batch_index": index}
         take = client.describe_take(self.data_fields, self.batch_size, self.partition_id, self.task_name, config, None)
         take.wait, take.until_consumed = True, self.should_check_consumption_status
-        try:
-            meta = run(client.take(take, None))
-        except Unreachable:
-            raise
-        except TimedOut:  # the stream is idle, not broken
-            raise _NothingYet from None
-        return client.get_data(meta), meta
+        return _read(client, take)
 
-    def _ask_hook(self, index: int) -> Pair:
+    def _ask_hook(self, index: int) -> Pair | None:
         assert self.fetch_batch_fn
         client = self.client
         batch, meta = self.fetch_batch_fn(
@@ -140,12 +159,9 @@ class StreamingDataset(IterableDataset[Pair]):
         )
         if batch is not None:
             return batch, meta
-        if self.should_check_consumption_status and client.check_consumption_status(self.task_name, self.partition_id):
+        used_up = m.Progress(self.partition_id, task=self.task_name, count_cleared=True)
+        if self.should_check_consumption_status and run(client.connection.call(used_up, bool, None)):
             raise EndOfStream
         with contextlib.suppress(TimedOut):
             run(client.connection.call(m.AwaitChange(self.partition_id, list(self.data_fields)), None, _HOOK_SECONDS))
-        raise _NothingYet
-
-
-class _NothingYet(Exception):
-    pass
+        return None

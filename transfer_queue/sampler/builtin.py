@@ -41,6 +41,8 @@ class BuiltinSampler(BaseSampler):
     ranks = 1  # one pick is split among this many
     needs: tuple[str, ...] = ()  # fields that a row must have, besides those asked for
     may_be_short = False
+    _positional: tuple[str, ...] = ()
+    _whole_batches_only = False
 
     def picker(self, rows: Rows) -> Oldest:
         return Oldest(rows)
@@ -62,30 +64,46 @@ class BuiltinSampler(BaseSampler):
     ) -> tuple[list[int], list[int]]:
         config = dict(zip(self._positional, args), **kwargs)
         self.check_batch_size(batch_size)
-        turn = self.turn(config)
-        memory: dict[int, dict[int, list[int]]] = {}
-        if turn is not None:
-            memory = self._states.setdefault(config.get("partition_id", ""), {})
-            memory = memory.setdefault(config.get("task_name", ""), {})
-            if turn.batch in memory.get(turn.rank, {}):
-                return list(memory[turn.rank][turn.batch]), list(memory[turn.rank][turn.batch])
-        promised = {row for batches in memory.values() for rows in batches.values() for row in rows if self.ranks > 1}
-        ready = [row for row in ready_indexes if row not in promised]
-        rows = _ListedRows(sorted(ready) if self.group_size > 1 else ready, config.get("partition"))
+        partition = config.get("partition")
+        if self.ranks > 1 and not _is_live(partition):  # in a take, this default would replay one batch for ever
+            config.setdefault("batch_index", 0)
+        if (turn := self.turn(config)) is None:
+            mine = self._shares(ready_indexes, batch_size, partition)[0]
+            return mine, list(mine)
+        # In the controller, the take says whose batch this is even if its `sampling_config` doesn't.
+        names = [config.get(name) or getattr(partition, name, "") for name in ("partition_id", "task_name")]
+        memory = self._states.get(names[0], {}).get(names[1], {})
+        if turn.batch not in memory.get(turn.rank, {}):
+            if self.ranks > 1 and _is_live(partition):  # rows kept for other ranks are still listed as ready
+                kept = {row for its in memory.values() for entry in its.values() for row in self._rows_in(entry)}
+                ready_indexes = [row for row in ready_indexes if row not in kept]
+            if not any(shares := self._shares(ready_indexes, batch_size, partition)):
+                return [], []
+            memory = self._states.setdefault(names[0], {}).setdefault(names[1], memory)
+            for rank, share in enumerate(shares, 0 if self.ranks > 1 else turn.rank):
+                memory.setdefault(rank, {})[turn.batch] = self._entry(share)
+        mine = self._rows_in(memory[turn.rank][turn.batch])
+        return list(mine), list(mine)
+
+    def _shares(self, ready: list[int], batch_size: int, partition: Any) -> list[list[int]]:
+        rows = _ListedRows(sorted(ready) if self.group_size > 1 else list(ready), partition)
         picker = self.picker(rows)
         picker.update(np.arange(rows.size), np.ones(rows.size, bool))
         slots = picker.pick(batch_size * self.ranks, last=not self._whole_batches_only)
-        if not len(slots):
-            return [], []
-        shares = [rows.ids[share].tolist() for share in self.split(rows, slots)]
-        if turn is not None:
-            for rank, share in enumerate(shares) if self.ranks > 1 else [(turn.rank, shares[0])]:
-                memory.setdefault(rank, {})[turn.batch] = share
-        mine = shares[turn.rank if turn and self.ranks > 1 else 0]
-        return list(mine), list(mine)
+        return [rows.ids[share].tolist() for share in self.split(rows, slots)] if len(slots) else [[]]
 
-    _positional: tuple[str, ...] = ()
-    _whole_batches_only = False
+    def _entry(self, rows: list[int]) -> Any:
+        """A batch as `_states` holds it, which subclasses may rely on."""
+        return rows
+
+    @staticmethod
+    def _rows_in(entry: Any) -> list[int]:
+        return entry[0] if isinstance(entry, tuple) else entry  # type: ignore[no-any-return]
+
+
+def _is_live(partition: Any) -> bool:
+    """Whether this is the controller's view of a partition, and not a caller's stand-in."""
+    return hasattr(type(partition), "get_ordinals")
 
 
 class _ListedRows:
@@ -93,7 +111,7 @@ class _ListedRows:
 
     def __init__(self, ids: list[int], partition: Any) -> None:
         self.ids, self.size, self._partition = np.array(ids, np.int64), len(ids), partition
-        self.ordinals: Ints = partition.get_ordinals(ids) if hasattr(partition, "get_ordinals") else self.ids
+        self.ordinals: Ints = partition.get_ordinals(ids) if _is_live(partition) else self.ids
         tags = partition.get_custom_meta(ids) if partition is not None else {}
         self.tags: Objects = np.fromiter(map(tags.get, ids), object, len(ids))
 
@@ -137,6 +155,9 @@ class GRPOGroupNSampler(BuiltinSampler):
 
     def turn(self, config: Mapping[str, Any]) -> Turn | None:
         return None if config.get("dp_rank") is None or config.get("batch_index") is None else _turn(config)
+
+    def _entry(self, rows: list[int]) -> Any:
+        return rows, list(rows)
 
 
 class SeqlenBalancedSampler(GRPOGroupNSampler):

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from transfer_queue.wire.cells import NOTHING, Bools, Ints, Objects, grown
-from transfer_queue.wire.values import comparable, encode
+from transfer_queue.wire.values import Unopened, comparable, encode
 
 
 class Rows(Protocol):
@@ -29,6 +29,14 @@ def tag_values(rows: Rows, slots: Ints, key: str) -> list[Any]:
 
 def as_number(value: Any, default: float) -> float:
     return value if isinstance(value, int | float) and value == value else default
+
+
+def _label(value: Any) -> Hashable:
+    """A value with no plain form, such as a UUID, is told from others by its pickle."""
+    plain = comparable(value)
+    if type(plain) is Unopened or (type(plain) is list and None in plain):
+        return encode(value)
+    return encode(plain) if type(plain) in (list, dict) else plain
 
 
 class SlotSet:
@@ -164,7 +172,7 @@ class TaggedGroups(Oldest):
             del self._members[group]
 
     def _labels(self, slots: Ints) -> list[Hashable]:
-        return [encode(v) if type(v) in (list, dict) else v for v in tag_values(self.rows, slots, self._key)]
+        return [_label(tag.get(self._key)) if tag else None for tag in self.rows.tags[slots].tolist()]
 
     @property
     def available(self) -> int:

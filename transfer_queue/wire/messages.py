@@ -139,6 +139,13 @@ class Commit(Message):
     extents: list[Stored] = []
     epoch: int | None = None
     wait: bool = True
+    can_write_again: bool = False  # so while it waits, its extents may be dropped to make room for others
+
+
+class AwaitAdmission(Message):
+    """Waits until the limits on rows and partitions would let this commit in."""
+
+    commit: Commit
 
 
 class Abandon(Message):
@@ -178,6 +185,7 @@ class Locate(Message):
     limit: Count | None = None
     where: Tag | None = None
     none_is_fine: bool = False  # if not one of the rows exists
+    hold: int | None = None  # as in `Freeze`, for the extents located
 
 
 class Take(Message):
@@ -211,6 +219,7 @@ class Sharding(Part):
     world: Positive
     weights: list[Annotated[float, Meta(gt=0)]] | None
     pad: bool
+    cycle: bool = False
 
 
 class OpenShards(Message):
@@ -218,7 +227,7 @@ class OpenShards(Message):
 
     sharding: Sharding
     rank: Count
-    resume: tuple[int, Count] | None = None
+    resume: tuple[int, int] | None = None
 
 
 class Opened(Part):
@@ -232,7 +241,7 @@ class TakeShard(Message):
     task: Name
     plan: int
     rank: Count
-    step: Count
+    step: int
 
 
 class AwaitRows(Message):
@@ -269,6 +278,7 @@ class Progress(Message):
     fields: list[Name] = []
     task: Name | None = None
     summary: bool = False  # only whether all are set
+    count_cleared: bool = False  # a partition that the task has emptied by consuming it is consumed
 
 
 class Clear(Message):
@@ -301,11 +311,12 @@ class Configure(Message):
 class Freeze(Message):
     """Replies with an image of the store, whose extents are kept until `Thaw`."""
 
+    hold: int  # chosen by the client, which can so release it even if no reply comes
+
 
 class Frozen(Part):
     image: bytes
     extents: dict[int, Stored]
-    hold: int
 
 
 class Thaw(Message):
@@ -368,7 +379,7 @@ class Ping(Message):
 Request = (
     Commit | AwaitSpace | Locate | Take | Settle | OpenShards | TakeShard | AwaitRows | AwaitChange | ListKeys
     | ListPartitions | KeysOf | Progress | Clear | ClearPartition | Reset | Seal | Configure | Freeze | Restore
-    | NextMove | Moved | AwaitUnits | Drain | Inspect | Shutdown | Ping
+    | AwaitAdmission | NextMove | Moved | AwaitUnits | Drain | Inspect | Shutdown | Ping
 )  # fmt: skip
 # Clean-up that nobody waits for. A notice rides on every call until one is answered, so repeats are harmless.
 Notice = Abort | Abandon | Settle | Finish | Thaw

@@ -1,7 +1,9 @@
 """The loop that the controller and the units run: one thread, a ZMQ ROUTER, and plain streams."""
 
 import contextlib
+import errno
 import logging
+import resource
 import selectors
 import socket
 import struct
@@ -52,10 +54,18 @@ def listen_tcp(host: str, port: int = 0) -> socket.socket:
     )
 
 
+def _allow_many_descriptors() -> None:
+    """The usual soft limit of 1,024 would do for only about a hundred clients."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 class Server(ABC):
     def __init__(
         self, host: str, port: int, token: str, listener: socket.socket | None, max_message: int, log: logging.Logger
     ) -> None:
+        _allow_many_descriptors()
         self.token, self.log, self.refused = token, log, 0
         self._max_message = max_message
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -224,6 +234,8 @@ class Server(ABC):
             connection, _ = listener.accept()
         except OSError as error:  # the caller has gone, or descriptors have run out
             self.count_refusal(error)
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._make_room()
             return
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
@@ -233,15 +245,25 @@ class Server(ABC):
         self._selector.register(connection, selectors.EVENT_READ, peer)
         self._strangers[peer] = time.monotonic() + GREETING_SECONDS
 
+    def _make_room(self) -> None:
+        """The caller stays in the backlog until a descriptor is free, so the listener is always readable."""
+        if self._strangers:
+            self._dismiss(next(iter(self._strangers)))
+        else:
+            time.sleep(0.001)
+
+    def _dismiss(self, stranger: Peer) -> None:
+        self._serve_peer(stranger, selectors.EVENT_READ)  # it may be we who were slow
+        if stranger in self._strangers:
+            self.count_refusal("no greeting came")
+            self.drop(stranger)
+
     def _expire_strangers(self) -> None:
         while self._strangers:
             peer, deadline = next(iter(self._strangers.items()))
             if deadline > time.monotonic() and len(self._strangers) <= BACKLOG:
                 return
-            self._serve_peer(peer, selectors.EVENT_READ)  # it may be we who were slow
-            if peer in self._strangers:
-                self.count_refusal("no greeting came")
-                self.drop(peer)
+            self._dismiss(peer)
 
     def _serve_peer(self, peer: Peer, events: int) -> None:
         if events & selectors.EVENT_WRITE:

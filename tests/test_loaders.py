@@ -240,6 +240,7 @@ def test_a_saved_position_holds_at_another_batch_size(client, cycle):
     loader = sharded("a", world=1, cycle=cycle)
     states = [loader.state_dict() for _ in itertools.islice(loader, 5)]
     resumed = sharded("a", world=1, batch=3, cycle=cycle)
+    assert len(resumed) < 4
     resumed.load_state_dict(states[0])
     assert real_rows(itertools.islice(resumed, 7)) == [*range(2, 10), *(range(10) if cycle else ())]
 

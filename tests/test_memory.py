@@ -138,3 +138,17 @@ def test_puts_that_wait_for_one_partition_leave_the_memory_to_others(start_store
         client.put(numbered(0, 8, MIB), partition_id="other", timeout=10)
         read = [intact(client.get_data(client.get_meta(["n", "blob"], 2, "p", task_name="t"))) for _ in puts]
     assert sorted(read) == [[2 * n, 2 * n + 1] for n in range(16)] and all(put.result() for put in puts)
+
+
+def test_a_stage_that_runs_ahead_in_a_full_store_leaves_room_for_the_next(start_store):
+    client = start_store(memory_per_host=16 * MIB, num_data_storage_units=1).client
+    prompts = client.put(numbered(0, 1000, 12_000), partition_id="p")
+
+    def add(field, rows, size, timeout):
+        client.put(TensorDict({field: torch.zeros(len(rows), size // 4)}, [len(rows)]), rows, timeout=timeout)
+
+    with pytest.raises(tq.CapacityError):
+        for row in prompts:
+            add("response", row, 16_000, 0.2)
+    add("log_probs", client.get_meta(["response"], 4, "p", task_name="t"), 16_000, 5)
+    assert client.get_meta(["log_probs"], 4, "p", task_name="train").size == 4

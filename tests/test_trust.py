@@ -91,7 +91,7 @@ def test_junk_and_truncated_or_oversized_frames_are_dropped_and_counted(start_st
             with socket.create_connection((controller.host, port)) as connection:
                 connection.sendall(junk)
             eventually(lambda before=before, server=server: refused(store)[server] > before)
-    for frames in ([encode(m.Write(1, 100, False)), b"short"], [encode(m.Write(1, 4, False)), b"too long"], [b"\xc1"]):
+    for frames in ([encode(m.Write(1, 100, 0)), b"short"], [encode(m.Write(1, 4, 0)), b"too long"], [b"\xc1"]):
         before = refused(store)[1]
         with dealer(unit) as connection:
             connection.send_multipart(frames)
@@ -109,7 +109,7 @@ def test_a_unit_survives_mutated_requests_from_a_holder_of_the_token(start_store
     unit, numbers = endpoints(store)[1], [n.to_bytes(8, "little") for n in range(9)]
     with dealer(unit) as connection:
         for _ in range(3000):
-            request = rng.choice([m.Write(5, 8, False), m.Read([5], numbers[0], numbers[2], numbers[4])])
+            request = rng.choice([m.Write(5, 8, 0), m.Read([5], numbers[0], numbers[2], numbers[4])])
             connection.send_multipart([mutated(encode(request), rng), numbers[1]])
         connection.send(encode(m.ReadLog()))
         while b"started" not in connection.recv():
@@ -117,7 +117,7 @@ def test_a_unit_survives_mutated_requests_from_a_holder_of_the_token(start_store
     for _ in range(200):
         with contextlib.closing(Stream(unit.stream, 10)) as stream:
             stream.greet(unit.token)
-            stream.send(mutated(encode(rng.choice([m.Allocate(7, 64, True), m.Pin([5, 7]), m.Map()])), rng))
+            stream.send(mutated(encode(rng.choice([m.Allocate(7, 64, 1), m.Pin([5, 7]), m.Map()])), rng))
     still_serves(store)
 
 

@@ -180,14 +180,14 @@ class Access:
         self, parts: list[Buffer], rows: list[m.Selection] | None, timeout: float, held: Sequence[m.Stored] = ()
     ) -> Op[list[m.Stored]]:
         """Writes extents for these rows, waiting for room; with None for the rows, it does not wait."""
-        reserve, tries = False, Backoff(timeout)
+        reserve, tries = 0.0, Backoff(timeout)
         while parts:
             try:
                 return self.transfers.write(parts, reserve, timeout, len(held))
             except NoRoom:
                 size, kept = sum(map(len, parts)), sum(extent.size for extent in held)
             if rows is not None:
-                reserve = yield from self.call(m.AwaitSpace(rows, size, kept, reserve), bool, tries.left)
+                reserve = yield from self.call(m.AwaitSpace(rows, size, kept, reserve), float, tries.left)
             if rows is None or not (yield from tries.pause()):
                 raise CapacityError(
                     f"no unit has room for {size:,} bytes" + (f" of {rows[0].partition!r}" if rows else "")

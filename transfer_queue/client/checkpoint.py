@@ -290,7 +290,7 @@ def _stage(access: Access, blocks: list[_Block], timeout: float, counter: _Count
             tries = Backoff(_FREEING_SECONDS)
             while True:
                 try:
-                    extents += access.transfers.write(some, True, timeout, first)
+                    extents += access.transfers.write(some, 1.0, timeout, first)
                     break
                 except NoRoom:
                     if not run(tries.pause()):

@@ -44,4 +44,4 @@ class Mover:
         data = allocate(int(sizes.sum()))
         access.transfers.read([data], c.ints(move.addresses), sizes, c.starts(sizes), move.extents, _TIMEOUT)
         move.extents = {}
-        run(access.commit(m.Moved(move, access.transfers.write([data], True, _TIMEOUT)), None, _TIMEOUT))
+        run(access.commit(m.Moved(move, access.transfers.write([data], 1.0, _TIMEOUT)), None, _TIMEOUT))

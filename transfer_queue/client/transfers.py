@@ -97,7 +97,7 @@ class Transfers:
 
     # Writing
 
-    def write(self, parts: Sequence[Buffer], reserve: bool, timeout: float, first: int = 0) -> list[m.Stored]:
+    def write(self, parts: Sequence[Buffer], reserve: float, timeout: float, first: int = 0) -> list[m.Stored]:
         """Stores the parts, end to end, or raises having abandoned what it wrote. `first` continues a stripe."""
         client = self._session.connect(max(timeout, GRACE))
         near, far = self._tiers
@@ -123,7 +123,7 @@ class Transfers:
         return extents
 
     def _place(
-        self, extent: m.Stored, parts: list[Buffer], order: list[m.Member], reserve: bool, timeout: float
+        self, extent: m.Stored, parts: list[Buffer], order: list[m.Member], reserve: float, timeout: float
     ) -> None:
         full, hosts = False, set[str]()
         while order and len(extent.units) < self.settings.replicas:

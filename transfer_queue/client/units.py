@@ -90,7 +90,7 @@ class UnitLink:
                 self._may_map = False
         return self._arena
 
-    def write(self, key: int, parts: list[Buffer], size: int, reserve: bool, check: Check) -> bool:
+    def write(self, key: int, parts: list[Buffer], size: int, reserve: float, check: Check) -> bool:
         """False if the unit is full."""
         if size <= INLINE_BYTES:
             data = bytearray(size)

@@ -6,7 +6,7 @@ steps, a restarted one finds its rows waiting, and a loader can go back to a sav
 
 import itertools
 import secrets
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 
 import numpy as np
@@ -31,6 +31,8 @@ class Shards:
         self._store, self._takes = store, takes
         # Each plan's length, for a rank that gets there after a faster one has cleared or reset the sources.
         self._ends: OrderedDict[int, int] = OrderedDict()
+        # A loader may be asked its length, and so start a plan, before it is given a position in the last one.
+        self._replaced: deque[Plan] = deque(maxlen=4)
 
     def open(self, request: m.OpenShards) -> m.Opened:
         store, sharding = self._store, request.sharding
@@ -69,11 +71,12 @@ class Shards:
     def _start(self, plan_id: int, sharding: m.Sharding, step: int) -> Plan:
         """Whatever is not consumed is dealt anew: rows may come again, but none is skipped."""
         store = self._store
-        for old in [plan for plan in store.plans if (plan.id, plan.sharding.task) == (plan_id, sharding.task)]:
-            if old.sharding != sharding:  # a saved position, taken up with other arguments
-                for number, (name, ids) in enumerate(old.deals, old.first):
-                    if name in store.partitions and name in sharding.sources:
-                        store.record(ch.Mark(name, sharding.task, ids, CONSUMED if number < step else FRESH))
+        replaced = [plan for plan in store.plans if plan.sharding.task == sharding.task and plan.sharding != sharding]
+        if old := next((plan for plan in (*replaced, *self._replaced) if plan.id == plan_id), None):
+            for number, (name, ids) in enumerate(old.deals, old.first):
+                if name in store.partitions and name in sharding.sources and old.sharding.task == sharding.task:
+                    store.record(ch.Mark(name, sharding.task, ids, CONSUMED if number < step else FRESH))
+        self._replaced += [plan for plan in replaced if plan.id != plan_id]
         store.record(ch.StartPlan(plan_id, sharding, step, self._consumed_steps(sharding) if sharding.cycle else []))
         return store.plans[-1]
 

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from transfer_queue.controller import changes as ch
 from transfer_queue.controller.catalog import Unit
 from transfer_queue.controller.rows import blocked_writer
@@ -25,6 +27,8 @@ _FREE_DELAY = 0.002
 _COMPACT_AFTER = 2.0
 _MOVE_BYTES = 32 << 20
 _MOVE_EXTENTS = 1024
+# Of the reserve, divided by the fields that a row has: no stage can fill what the next needs to finish some rows.
+_KEPT_FOR_LATER_STAGES = 0.2
 
 
 @dataclass
@@ -71,8 +75,8 @@ class Upkeep:
                 self.links[unit.serial].capacity = share = min(left, max(used, left // (len(units) - position)))
                 left -= share
 
-    def _limit(self, unit: Unit, reserve: bool) -> int:
-        return int(self.links[unit.serial].capacity * (1 if reserve else unit.info.high_water))
+    def _limit(self, unit: Unit, reserve: float) -> int:
+        return int(self.links[unit.serial].capacity * (1 - (1 - unit.info.high_water) * (1 - reserve)))
 
     # Lifelines
 
@@ -188,11 +192,11 @@ class Upkeep:
             and min(largest, default=0) >= min(size, EXTENT_BYTES)
         )
 
-    def await_space(self, request: m.AwaitSpace) -> bool | Wait:
+    def await_space(self, request: m.AwaitSpace) -> float | Wait:
         if not request.rows:
             raise InvalidRequest("a put needs at least one row")
-        if not request.reserve and all(map(self._hold_fields, request.rows)):
-            return True
+        if not request.reserve and (fields := min(map(self._fields_held, request.rows))):
+            return 1 - _KEPT_FOR_LATER_STAGES / fields
         name, units = request.rows[0].partition, self._usable()
         if not units:
             return Wait([UNITS], f"a put into {name!r} waits: no storage unit is serving", UnitUnavailable, "writer")
@@ -210,12 +214,15 @@ class Upkeep:
         state = f"the store is full, with {sum(map(self._used, units)):,} of {sum(limits):,} bytes in use"
         return blocked_writer(name, f"a put of {request.size:,} bytes into {name!r} waits: {state}")
 
-    def _hold_fields(self, rows: m.Selection) -> bool:
+    def _fields_held(self, rows: m.Selection) -> int:
+        """By the row that has the fewest."""
         partition = self._store.partitions.get(rows.partition)
         if partition is None or (rows.keys is None and rows.ids is None):
-            return False
+            return 0
         slots, found = partition.select(rows)
-        return bool(found.all() and partition.holds_field[slots].all())
+        if not (len(slots) and found.all() and partition.columns):
+            return 0
+        return int(np.sum([column.present(slots) for column in partition.columns.values()], axis=0).min())
 
     def drain(self, request: m.Drain) -> Wait | None:
         unit = self._catalog.unit_named(request.unit)
@@ -229,7 +236,7 @@ class Upkeep:
                 raise InvalidRequest(
                     f"without {unit.name}, too few units would be left for {self._settings.replicas} copies"
                 )
-            room = sum(self._limit(other, False) - self._used(other) for other in others)
+            room = sum(self._limit(other, 0) - self._used(other) for other in others)
             if unit.nbytes > max(0, room) and not any(other.info.spills for other in others):
                 raise CapacityError(f"{unit.name} holds {unit.nbytes:,} bytes, but the others have room for {room:,}")
         if unit.draining != request.start:
@@ -242,7 +249,7 @@ class Upkeep:
         return None
 
     def next_move(self, request: m.NextMove) -> m.Move | Wait:
-        room = sum(self._limit(unit, True) - (0 if unit.info.spills else self._used(unit)) for unit in self._usable())
+        room = sum(self._limit(unit, 1) - (0 if unit.info.spills else self._used(unit)) for unit in self._usable())
         budget, chosen = min(_MOVE_BYTES, room // (2 * self._settings.replicas)), []
         for extent_id in itertools.islice(self._worth_moving(), _MOVE_EXTENTS):
             chosen.append(extent_id)

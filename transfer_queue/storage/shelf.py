@@ -53,11 +53,11 @@ class Shelf:
         # What to spill, oldest first: extents at or over the threshold, then the others.
         self._in_memory: tuple[OrderedDict[int, Slot], ...] = (OrderedDict(), OrderedDict())
 
-    def allocate(self, key: int, size: int, reserve: bool) -> Slot | None:
+    def allocate(self, key: int, size: int, reserve: float) -> Slot | None:
         """A pinned slot, or None if the unit is full."""
         if key in self._slots:
             self.free([key])
-        limit = int(self.arena.capacity * (1 if reserve or self.disk else self.settings.high_water))
+        limit = int(self.arena.capacity * (1 if self.disk else 1 - (1 - self.settings.high_water) * (1 - reserve)))
         while (start := self.arena.allocate(size, limit)) is None:
             if not self._spill_one():
                 return None
@@ -67,7 +67,7 @@ class Shelf:
             self._queue(slot)[key] = slot
         return slot
 
-    def stash(self, key: int, data: bytes, reserve: bool) -> bool:
+    def stash(self, key: int, data: bytes, reserve: float) -> bool:
         if (slot := self.allocate(key, len(data), reserve)) is not None:
             self.memory[slot.start : slot.start + slot.size] = data
             self.release([slot])

@@ -12,6 +12,7 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Positive = Annotated[int, Meta(ge=1, le=1 << 31)]
 ExtentSize = Annotated[int, Meta(ge=1, le=EXTENT_BYTES)]
+Reserve = Annotated[float, Meta(ge=0, le=1)]  # the share of the memory above the high-water mark that a write may use
 Tag = dict[Any, Any]
 
 
@@ -168,12 +169,12 @@ class Finish(Message):
 
 
 class AwaitSpace(Message):
-    """Waits until `size` bytes fit. Replies True if the rows hold fields already, and so may use the reserve."""
+    """Waits until `size` bytes fit. Replies with the `Reserve` that these rows may use."""
 
     rows: list[Selection]
     size: Count
     held: Count = 0  # bytes that the same put has written and keeps
-    reserve: bool = False  # it has tried the reserve already
+    reserve: Reserve = 0  # what it has tried already
 
 
 class Locate(Message):
@@ -451,7 +452,7 @@ class Stash(Message):
 
     key: Count
     data: Annotated[bytes, Meta(min_length=1, max_length=INLINE_BYTES)]
-    reserve: bool
+    reserve: Reserve
 
 
 class Fetch(Message):
@@ -467,7 +468,7 @@ class Write(Message):
 
     key: Count
     size: ExtentSize
-    reserve: bool
+    reserve: Reserve
 
 
 class Read(Message):
@@ -484,7 +485,7 @@ class Allocate(Message):
 
     key: Count
     size: ExtentSize
-    reserve: bool
+    reserve: Reserve
 
 
 class Pin(Message):

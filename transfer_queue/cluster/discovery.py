@@ -138,7 +138,7 @@ def find_actor(actor_name: str) -> Any:
 
     try:
         return ray.get_actor(actor_name, namespace=NAMESPACE)
-    except ValueError:
+    except (ValueError, AssertionError):  # the second if it has just died, and Ray has dropped its class
         return None
 
 

@@ -330,6 +330,8 @@ def test_files_as_people_save_them_load_like_clean_ones(save, name, content):
         ("a.csv", "id,a\n1,2\n2,(1.25)\n", r"line 3: \(1.25\) among the numbers in 'a' could be negative"),
         ("a.csv", "id;a\n1;1,25-\n2;2\n", "line 2: 1,25- among the numbers in 'a' could be negative"),
         ("a.csv", "id,a,b\n1,2,x\n2,0.5,y\nTotal,2.5,\n", "line 4: this row holds the total of 'a'"),
+        ("a.csv", "id,a,b\n,kg,m\n1,2,3\n2,3,4\n", "line 2: this looks like a second line of the header"),
+        ("a.csv", "Row,,Score\nid,a,b\nx,y,3\nz,y,4\n", "line 2: this looks like a second line of the header"),
         ("a.csv", "id,a\n1,2\nid,a\n2,3\n", "line 3: the header appears again"),
         ("a.csv", "id\nHello, world\nBye, now\n", "line 2: the row has 2 cells"),
         ("a.csv", "id,a\n1,é\n".encode("cp1252"), "line 2: this is not UTF-8"),
@@ -361,6 +363,7 @@ def test_broken_and_ambiguous_files_are_refused_with_the_line_and_cause(save, na
         ("a.csv", "my a;my b\n[1,2,3];x\n[4,5,6];y\n", {"my a": [1, 2, 3], "my b": "x"}),
         ("a.csv", "a,b,c\n(1),(1),－１．５\n(2),x,2\n", {"a": "(1)", "b": "(1)", "c": -1.5}),
         ("a.csv", "a,b\nsome,4\ntotal,7\n", {"a": "some", "b": 4}),
+        ("a.csv", "a,b\nx,pi\ny,2\nz,3\n", {"a": "x", "b": "pi"}),
         ("a.csv", "a,b,c\nNA,NA,'=x\n1,b,\n", {"b": "NA", "c": "'=x"}),
     ],
 )

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -152,14 +152,22 @@ class _Table:
         return names
 
     def _refuse_second_header(self) -> None:
-        """A title that holds the delimiter looks like a header, but then words stand above a column of numbers."""
+        """A title that holds the delimiter, or a header of two lines, leaves words above columns of numbers."""
         below = [record for record in islice(self._records(), 40) if record[0] > self.header_line]
-        if len(below) < 2 or below[0][0] == self.header_line + 1 or below[1][0] > below[0][0] + 1:
+        if len(below) < 2 or self.exported:
             return
+        (line, first), (next_line, _) = below[:2]
         is_number = [[_reads(_number, cell.strip().replace(",", ".")) for cell in cells] for _, cells in below]
-        is_words = not any(is_number[0]) and not _MISSING & {cell.strip().lower() for cell in below[0][1]}
-        if is_words and any(map(all, zip(*is_number[1:]))):
-            raise _two_headers(self.header_line, below[0][0])
+        is_word = [cell.strip().lower() not in _MISSING for cell in first]
+        headed = sum(word and all(rest) for word, *rest in zip(is_word, *is_number[1:]))
+        if any(is_number[0]) or not headed:
+            return
+        if line > self.header_line + 1 and next_line == line + 1 and all(is_word):
+            raise _two_headers(self.header_line, line)
+        has_merged_cells = any(not a.strip() and b.strip() for a, b in pairwise(self.header[1:]))
+        if len(below) > 2 and (headed > 1 or has_merged_cells):
+            hint = "Keep one line that names the columns, and none of units."
+            raise FileError("this looks like a second line of the header", hint, f"line {line}")
 
     def _text(self, cell: str) -> str:
         return cell[1:] if self.exported and cell.startswith("'") and _FORMULA.match(cell) else cell

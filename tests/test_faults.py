@@ -117,12 +117,9 @@ def test_with_two_copies_on_two_hosts_nothing_is_lost_as_units_die_in_turn(start
         eventually(
             lambda old=old: (status := store.admin.status()).healthy and old not in [unit.pid for unit in status.units]
         )
-
-    def held_by_host():
-        units = store.admin.status().units
-        return [sum(unit.bytes for unit in units if unit.host == host) // MIB for host, _ in testnet]
-
-    eventually(lambda: held_by_host() == [30, 30])
+    units = store.admin.status().units
+    first, second = (sum(unit.bytes for unit in units if unit.host == host) for host, _ in testnet)
+    assert 30 * MIB < first == second < 60 * MIB  # a move can leave an extent up to half dead
 
 
 def test_a_stopped_unit_is_passed_over_and_keeps_its_rows(start_store):

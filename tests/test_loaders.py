@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import subprocess
 import sys
 import time
@@ -243,6 +244,28 @@ def test_a_saved_position_holds_at_another_batch_size(client, cycle):
     assert len(resumed) < 4
     resumed.load_state_dict(states[0])
     assert real_rows(itertools.islice(resumed, 7)) == [*range(2, 10), *(range(10) if cycle else ())]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_series_of_resumes_at_other_sizes_trains_on_each_row_once(client, seed):
+    fill(client, a=31, b=10)
+    rng, state, trained, ended = random.Random(seed), None, [], False
+    while not ended:
+        world, batch, unsaved = rng.randint(1, 3), rng.randint(1, 3), []
+        loaders = [sharded(rank=rank, world=world, batch=batch, prefetch=rng.choice([0, 2])) for rank in range(world)]
+        fresh = loaders[0].state_dict()
+        state = state or fresh
+        for loader in loaders:
+            loader.load_state_dict(state)
+        steps = zip(*loaders, strict=True)
+        for _ in range(rng.randint(1, 4)):
+            ended = (step := next(steps, None)) is None
+            unsaved += real_rows(step or ())
+            if ended or rng.random() < 0.5:
+                state, trained, unsaved = loaders[0].state_dict(), trained + unsaved, []
+        for loader in loaders:
+            loader.close()
+    assert sorted(trained) == [*range(31), *range(1000, 1010)]
 
 
 def test_a_rank_stays_in_step_when_the_rows_to_borrow_have_cleared_themselves(client):

@@ -1,5 +1,6 @@
 """The process's threads for copies and for the blocking steps of async calls."""
 
+import functools
 import os
 import queue
 import threading
@@ -68,8 +69,11 @@ def run_each(action: Callable[[T], None], items: Sequence[T], width: int) -> Non
             busy.release()
 
     locks = [threading.Lock() for _ in range(min(width, len(items)) - 1)]
-    for lock in locks:
-        copiers.submit(lambda busy=lock: help_out(busy))  # type: ignore[misc]
+    try:
+        for lock in locks:
+            copiers.submit(functools.partial(help_out, lock))
+    except KeyboardInterrupt as error:  # the helpers that have started must stop too
+        errors.append(error)
     work()
     for lock in locks:
         lock.acquire()

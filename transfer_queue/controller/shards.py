@@ -72,7 +72,7 @@ class Shards:
         """Whatever is not consumed is dealt anew: rows may come again, but none is skipped."""
         store = self._store
         replaced = [plan for plan in store.plans if plan.sharding.task == sharding.task and plan.sharding != sharding]
-        if old := next((plan for plan in (*replaced, *self._replaced) if plan.id == plan_id), None):
+        if old := next((plan for plan in (*replaced, *reversed(self._replaced)) if plan.id == plan_id), None):
             for number, (name, ids) in enumerate(old.deals, old.first):
                 if name in store.partitions and name in sharding.sources and old.sharding.task == sharding.task:
                     store.record(ch.Mark(name, sharding.task, ids, CONSUMED if number < step else FRESH))

@@ -175,6 +175,13 @@ def test_any_damage_to_the_data_or_index_is_refused_with_the_store_unchanged(cli
     assert intact(client.get_data(meta)) == [0, 1]
 
 
+def test_a_save_does_not_replace_another_programs_metadata(client, tmp_path):
+    (tmp_path / "metadata.json").write_text('{"model": "mine"}')
+    with pytest.raises(ValueError, match="not a checkpoint's"):
+        tq.save_checkpoint(tmp_path)
+    assert files(tmp_path) == {Path("metadata.json"): b'{"model": "mine"}'}
+
+
 def test_a_checkpoint_that_does_not_fit_changes_nothing(start_store, tmp_path):
     client = start_store(memory_per_host="64MiB").client
     meta = client.put(numbered(0, 39, MIB), partition_id="p")

@@ -294,7 +294,7 @@ def test_lost_rows_leave_with_their_group_and_are_named_at_the_end():
     machine.add_unit("unit-1")
     machine.call(m.Seal("p"))
     assert machine.take("p", 4) == [2, 3]
-    with pytest.raises(tq.EndOfStream, match=r"1 were lost with 'unit-1' \('b'\)"):
+    with pytest.raises(tq.EndOfStream, match=r"1 was lost with 'unit-1' \('b'\)"):
         machine.take("p", 4)
     with pytest.raises(tq.RowsLost, match="'b'"):
         machine.call(m.Locate([m.Selection("p", ["a", "b"])]))
@@ -352,7 +352,7 @@ def test_a_subclassed_group_sampler_ends_a_stream_and_names_what_it_left():
     machine.put("p", 7)
     machine.call(m.Seal("p"))
     assert [machine.take("p", 4) for _ in range(2)] == [[0, 1, 2, 3], [4, 5]]
-    with pytest.raises(tq.EndOfStream, match="1 were not chosen by Logged"):
+    with pytest.raises(tq.EndOfStream, match="1 was not chosen by Logged"):
         machine.take("p", 4)
 
 

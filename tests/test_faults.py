@@ -99,8 +99,9 @@ def test_a_dead_units_rows_are_named_and_new_puts_carry_on(start_store):
     store.client.seal("p")
     with pytest.warns(UserWarning, match="2 were lost"):
         assert [intact(batch) for batch, _ in tq.ShardedLoader("p", ["n", "blob"], 1, "t", 0, 1)] == [[2]]
-    tq.kv_batch_put(["a", "b"], "p", numbered(0, 2, 64))
-    assert intact(tq.kv_batch_get(["a", "b"], "p")) == [0, 1]
+    tq.kv_batch_put(["a"], "p", numbered(0, 1, 64))
+    assert store.admin.clear("p", lost=True).rows == 1
+    assert intact(tq.kv_batch_get(list(tq.kv_list("p")["p"]), "p")) == [0, 2]
     eventually(lambda: store.admin.status().healthy)
     arenas = [region for region in psutil.Process().memory_maps(grouped=False) if "transfer-queue-arena" in region.path]
     assert len(arenas) <= 2

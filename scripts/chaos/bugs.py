@@ -40,7 +40,7 @@ def read_from_the_wrong_place() -> None:
 
     @wrap(UnitLink, "read")
     def read(original: Any, self: UnitLink, keys: Any, ranges: Any, *rest: Any) -> Any:
-        return original(self, keys, ranges if next(reads) % 20 else ranges._replace(offset=ranges.offset * 0), *rest)
+        return original(self, keys, ranges if next(reads) % 3 else ranges._replace(offset=ranges.offset ^ 64), *rest)
 
 
 def cache_listings() -> None:

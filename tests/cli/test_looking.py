@@ -47,7 +47,7 @@ def test_why_names_a_missing_field(store, client):
     put(["done", "unscored"])
     tq.kv_put("done", "p", {"reward": torch.tensor(1.0)})
     with stalled(store, lambda: client.get_meta(["n", "reward"], 2, "p", task_name="train")):
-        assert_why("missing_field", "'train' wants 2 rows of 'p'; 1 are ready, 1 lack 'reward'", "unscored")
+        assert_why("missing_field", "'train' wants 2 rows of 'p'; 1 is ready, 1 lacks 'reward'", "unscored")
 
 
 def test_why_names_an_incomplete_group(start_store):
@@ -64,13 +64,13 @@ def test_why_names_a_stuck_lease(store, client):
         client.consume(["n"], 1, "p", "train"),
         stalled(store, lambda: client.get_meta(["n"], 1, "p", task_name="train")),
     ):
-        assert_why("leased", "1 are under a lease", "held")
+        assert_why("leased", "1 is under a lease", "held")
 
 
 def test_why_names_rows_that_are_too_stale(store, client):
     put(["old"], tag={"version": 1})
     with stalled(store, lambda: client.get_meta(["n"], 1, "p", task_name="train", where={"version": {">=": 7}})):
-        assert_why("filtered", "1 are stale", "old")
+        assert_why("filtered", "1 is stale", "old")
 
 
 def test_why_names_lost_rows_and_status_is_degraded(start_store):
@@ -79,7 +79,7 @@ def test_why_names_lost_rows_and_status_is_degraded(start_store):
     store.kill("unit-0")
     eventually(lambda: store.admin.status().lost_rows)
     with stalled(store, lambda: store.client.get_meta(["blob"], 1, "p", task_name="train")):
-        assert_why("lost", "1 were lost with 'unit-0'", "gone")
+        assert_why("lost", "1 was lost with 'unit-0'", "gone")
     assert not result("status", code=6)["healthy"] and "dead" in tqctl("status", code=6).stdout
     assert "lost" in tqctl("inspect", "sample", "p", "gone").stdout
     assert "unit-0 has died" in words(tqctl("doctor", code=6).stdout)

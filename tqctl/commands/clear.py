@@ -30,6 +30,7 @@ def clear(
             metavar="TEST", help="Only rows whose tags pass: status=done, 'version<7', or JSON. Can be repeated."
         ),
     ] = None,
+    lost: Annotated[bool, typer.Option("--lost", help="Only rows that were lost with a unit.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count the rows, and remove none.")] = False,
     yes: Yes = False,
 ) -> None:
@@ -37,11 +38,11 @@ def clear(
     keys, tests = key or None, parse_where(where) if where else None
     with target.admin(moves_rows=True) as admin:
         target.existing(admin, partition)
-        if not dry_run and printer.can_ask(yes) and (due := admin.clear(partition, keys, tests, dry_run=True)).rows:
+        if not dry_run and printer.can_ask(yes) and (due := admin.clear(partition, keys, tests, True, lost)).rows:
             printer.confirm(f"Remove {printer.amount(due.rows, due.bytes)} from {partition!r}?", yes)
-        amount = admin.clear(partition, keys, tests, dry_run)
+        amount = admin.clear(partition, keys, tests, dry_run, lost)
     printer.show(Cleared(partition, amount.rows, amount.bytes, dry_run), _view)
-    if keys and not tests and (absent := len(set(keys)) - amount.rows):
+    if keys and not (tests or lost) and (absent := len(set(keys)) - amount.rows):
         printer.say(f"{absent:,} of the keys {'was' if absent == 1 else 'were'} not there.", "yellow")
 
 

@@ -13,7 +13,7 @@ _REMEDIES = {
     "incomplete_group": "Put the rest of each group, or clear its rows.",
     "leased": "They return if that process ends, or when it raises.",
     "filtered": "Put fresher rows; `tqctl clear --where` removes these.",
-    "lost": "Clear them and put them again, or load a checkpoint.",
+    "lost": "Remove them with `tqctl clear --lost`, put them again, or load a checkpoint.",
     "set_aside": "Look at one with `tqctl inspect sample`, and at the consumer's errors.",
     "too_few_rows": "Put more rows, or seal the partition if that was all.",
     "sampler": "Look at the sampler's own conditions.",

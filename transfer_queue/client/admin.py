@@ -192,13 +192,14 @@ class Admin:
         keys: Sequence[str] | None = None,
         where: Mapping[str, Any] | None = None,
         dry_run: bool = False,
+        lost: bool = False,
     ) -> m.Amount:
-        """With neither keys nor `where`, removes the partition itself."""
+        """`lost` selects the rows that were lost with a unit. With no selection, removes the partition itself."""
         name = as_name(partition, "partition")
-        if keys is None and where is None and not dry_run:
+        if keys is None and where is None and not (dry_run or lost):
             return self._call(m.ClearPartition(name), m.Amount)
         rows = m.Selection(name, None if keys is None else as_names(keys, "key"))
-        return self._call(m.Clear([rows], wrap_where(where), dry_run=dry_run), m.Amount)
+        return self._call(m.Clear([rows], wrap_where(where), dry_run=dry_run, only_lost=lost), m.Amount)
 
     def save_checkpoint(
         self, folder: "Folder", metadata: Mapping[str, Any] | None = None, progress: "Progress | None" = None

@@ -91,6 +91,14 @@ def _write_durably(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def _check_replaceable(root: Path) -> None:
+    """Models and datasets have a metadata.json too. A checkpoint's own may be damaged, or TransferQueue's."""
+    path = root / "metadata.json"
+    ours = any(_GENERATION.fullmatch(entry.name) for entry in root.iterdir())
+    if path.exists() and not ours and b'"storage_saved"' not in path.read_bytes():
+        raise InvalidRequest(f"{path} is not a checkpoint's, and a save would replace it; choose another folder")
+
+
 def save(
     connection: Connection,
     folder: Folder,
@@ -105,6 +113,7 @@ def save(
     access, timeout = connection.open(timeout)
     root = Path(folder)
     root.mkdir(parents=True, exist_ok=True)
+    _check_replaceable(root)
     with _locked(root, fcntl.LOCK_EX) as root_descriptor:
         generation = root / f"generation-{secrets.token_hex(8)}"
         try:

@@ -259,6 +259,8 @@ class RowRequests:
             slots = np.unique(slots[found])
             if request.where is not None:
                 slots = slots[matching(partition, slots, request.where)]
+            if request.only_lost:
+                slots = slots[partition.lost[slots]]
             cleared.rows += len(slots)
             if request.dry_run:
                 cleared.bytes += sum(c.weight(column.cells[slots]) for column in partition.columns.values())

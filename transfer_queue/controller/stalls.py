@@ -12,6 +12,8 @@ from transfer_queue.errors import EndOfStream, some
 from transfer_queue.wire.cells import Bools
 from transfer_queue.wire.reports import Cause, Stall
 
+_SINGULAR = {"lack": "lacks", "are": "is", "were": "was"}
+
 
 class Stalls:
     def __init__(self, store: Store, describe_client: Callable[[int], str]) -> None:
@@ -29,9 +31,10 @@ class Stalls:
             elif available + sum(cause.rows for cause in causes) < want.count:
                 taken = int(partition.task(want.task).consumed(partition.live_slots()).sum())
                 causes.append(
-                    Cause("too_few_rows", f"the partition has {partition.rows:,} rows, {taken:,} of them consumed")
+                    Cause("too_few_rows", f"it has consumed {taken:,} of the partition's {partition.rows:,}")
                 )
-        sentence = f"{want.task!r} wants {want.count:,} rows of {want.partition!r}; {available:,} are ready"
+        verb = "is" if available == 1 else "are"
+        sentence = f"{want.task!r} wants {want.count:,} rows of {want.partition!r}; {available:,} {verb} ready"
         sentence += "".join(f", {cause.sentence}" for cause in causes)
         return Stall(want.partition, "reader", want.task, None, 1, 0.0, sentence, causes)
 
@@ -56,7 +59,7 @@ class Stalls:
             yield from cause("missing_field", untaken & ~present, f"lack {field!r}")
             complete &= present
         if want.where:
-            yield from cause("filtered", complete & ~ready.mask, f"are stale or otherwise fail where={want.where}")
+            yield from cause("filtered", complete & ~ready.mask, f"are stale, or otherwise outside where={want.where}")
         stranded = np.zeros_like(untaken)
         stranded[ready.picker.stranded()] = True
         yield from cause("incomplete_group", stranded, "are in incomplete groups")
@@ -76,4 +79,7 @@ class Stalls:
 
 def _cause(partition: Partition, kind: str, mask: Bools, words: str) -> list[Cause]:
     slots = mask.nonzero()[0]
+    if len(slots) == 1:
+        verb, _, rest = words.partition(" ")
+        words = f"{_SINGULAR[verb]} {rest}"
     return [Cause(kind, f"{len(slots):,} {words}", len(slots), partition.labels(slots[:5]))] if len(slots) else []

@@ -17,7 +17,7 @@ from transfer_queue.controller.waiting import Wait
 from transfer_queue.errors import CapacityError, InvalidRequest, UnitUnavailable, some
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
-from transfer_queue.wire.limits import EXTENT_BYTES
+from transfer_queue.wire.limits import EXTENT_BYTES, usable_bytes
 
 HEARTBEAT = 0.5
 SILENT_AFTER = 3.0
@@ -76,7 +76,7 @@ class Upkeep:
                 left -= share
 
     def _limit(self, unit: Unit, reserve: float) -> int:
-        return int(self.links[unit.serial].capacity * (1 - (1 - unit.info.high_water) * (1 - reserve)))
+        return usable_bytes(self.links[unit.serial].capacity, unit.info.high_water, reserve)
 
     # Lifelines
 

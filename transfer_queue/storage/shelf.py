@@ -16,6 +16,7 @@ from msgspec import Struct
 from transfer_queue.errors import ConfigError, InvalidRequest
 from transfer_queue.storage.space import Space
 from transfer_queue.wire.buffers import allocate
+from transfer_queue.wire.limits import usable_bytes
 
 _MAX_SPILL = 1 << 42
 
@@ -57,7 +58,7 @@ class Shelf:
         """A pinned slot, or None if the unit is full."""
         if key in self._slots:
             self.free([key])
-        limit = int(self.arena.capacity * (1 if self.disk else 1 - (1 - self.settings.high_water) * (1 - reserve)))
+        limit = usable_bytes(self.arena.capacity, self.settings.high_water, 1 if self.disk else reserve)
         while (start := self.arena.allocate(size, limit)) is None:
             if not self._spill_one():
                 return None

@@ -19,3 +19,8 @@ MAX_RANK = 64
 MAX_RESERVED_ROWS = 1 << 24
 MAX_CONTROLLER_MESSAGE = 1 << 30
 MAX_UNIT_MESSAGE = 4 * EXTENT_BYTES
+
+
+def usable_bytes(capacity: int, high_water: float, reserve: float) -> int:
+    """How full a unit may be after a write that may use this share of the memory above the high-water mark."""
+    return int(capacity * (high_water + (1 - high_water) * reserve))

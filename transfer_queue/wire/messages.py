@@ -287,6 +287,7 @@ class Clear(Message):
     where: Tag | None = None
     epoch: int | None = None
     dry_run: bool = False
+    only_lost: bool = False
 
 
 class ClearPartition(Message):

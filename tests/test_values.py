@@ -679,3 +679,10 @@ def test_generated_batches_make_the_round_trip(wired, data):
             assert list(rows[0].shape) == [max(sizes) for sizes in zip(*(row.shape for row in wanted))]
             rows = [row[tuple(map(slice, original.shape))] for row, original in zip(rows, wanted)]
         assert_same(rows, wanted)
+
+
+def test_many_strings_of_every_header_size_come_back_in_any_order(client):
+    texts = ["x" * length for length in (0, 1, 31, 32, 255, 256, 65_535)] * 3
+    for column in (texts, [*texts, "y" * 65_536], [*texts, "é"], ["same"] * 20):
+        meta = client.put({"text": column}, partition_id="p")
+        assert client.get_data(meta[::-1]).get("text").tolist() == column[::-1]

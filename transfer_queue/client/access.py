@@ -78,7 +78,7 @@ def _lay_out(batch: Batch, at: int = 0) -> tuple[dict[str, Ints], list[Buffer]]:
 
 def _puts(target: Target, size: int, described: Mapping[str, Ints], tags: Sequence[m.Tag] | None) -> list[m.Put]:
     if target.positions is None:
-        packed = {field: c.pack(cells) for field, cells in described.items()}
+        packed = {field: c.pack_briefly(cells) for field, cells in described.items()}
         return [m.Put(target.rows[0], size, packed, None if tags is None else list(tags))]
     return [
         m.Put(rows, len(at), {f: c.pack(cells[at]) for f, cells in described.items()}, tags and [tags[i] for i in at])  # type: ignore[arg-type]

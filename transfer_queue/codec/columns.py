@@ -16,7 +16,7 @@ from transfer_queue.errors import FieldError
 from transfer_queue.wire import cells as c
 from transfer_queue.wire.buffers import Buffer, allocate, copy_ranges, join_into
 from transfer_queue.wire.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
-from transfer_queue.wire.values import all_plain, encode, is_plain, type_name
+from transfer_queue.wire.values import encode, is_plain, type_name
 
 _decode = msgspec.msgpack.Decoder().decode
 
@@ -51,10 +51,7 @@ class Column:
         rows, *row_shape = shape
         size = math.prod(row_shape) * c.TYPES[code][1]
         cells = np.array([[0, size, c.make_kind(code, len(row_shape)), *row_shape]], np.int64)
-        if rows != 1:
-            cells = cells.repeat(rows, axis=0)
-            cells[:, ADDRESS] = np.arange(rows) * size
-        return cls(cells, [data])
+        return cls(cells if rows == 1 else c.repeated(cells, rows), [data])
 
     @classmethod
     def of_lengths(cls, parts: list[Buffer], code: int, shape: Sequence[int], axis: int, lengths: Ints) -> "Column":
@@ -74,17 +71,24 @@ class Column:
     @classmethod
     def objects(cls, values: Sequence[Any]) -> "Column":
         """Any value per row. Tensors among them are stored as tensors."""
-        if not all_plain(values):
+        if (sizes := _sizes_of_short_texts(values)) is not None:
+            whole = memoryview(encode(list(values)))  # an array is a header, then its items end to end
+            return cls._packed(sizes, [whole[-int(sizes.sum()) :]])
+        if not all(map(is_plain, values)):
             return cls.concat([cls._single(value) for value in values])
         encoded = list(map(encode, values))
         if len(encoded) == 1:
             return cls(np.array([[0, len(encoded[0]), c.MSGPACK]], np.int64), [memoryview(encoded[0])])
-        cells = np.full((len(values), SHAPE), c.MSGPACK, np.int64)
-        cells[:, SIZE] = list(map(len, encoded))
-        cells[:, ADDRESS] = c.starts(cells[:, SIZE])
-        if len(encoded) and cells[:, SIZE].mean() > 1 << 15:
-            return cls(cells, [memoryview(cell) for cell in encoded])
-        return cls(cells, [memoryview(b"".join(encoded))])
+        sizes = np.fromiter(map(len, encoded), np.int64)
+        if sizes.sum() > len(sizes) << 15:
+            return cls._packed(sizes, [memoryview(cell) for cell in encoded])
+        return cls._packed(sizes, [memoryview(b"".join(encoded))])
+
+    @classmethod
+    def _packed(cls, sizes: Ints, parts: list[Buffer]) -> "Column":
+        cells = np.full((len(sizes), SHAPE), c.MSGPACK, np.int64)
+        cells[:, ADDRESS], cells[:, SIZE] = c.starts(sizes), sizes
+        return cls(cells, parts)
 
     @classmethod
     def shared(cls, value: Any, rows: int) -> "Column":
@@ -189,6 +193,14 @@ class Column:
                     shared[address] = _decode(view) if code == c.MSGPACK else objects.load(view, allow_pickle)
                 values.append(shared[address])
         return values
+
+
+def _sizes_of_short_texts(values: Sequence[Any]) -> Ints | None:
+    """What each takes in msgpack, if they are many short ASCII strings: those can be encoded in one call."""
+    if len(values) <= 16 or set(map(type, values)) != {str} or not all(map(str.isascii, values)):
+        return None
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    return lengths + 1 + (lengths >= 32) + (lengths >= 256) if lengths.max() < 1 << 16 else None
 
 
 def arrange(cells: Ints) -> tuple[Ints, Ints, Ints, int]:

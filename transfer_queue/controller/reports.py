@@ -205,7 +205,14 @@ class Reporter:
             cause = self._stalls.losses(partition, partition.lost[: partition.size])[0]
             stalls.append(
                 r.Stall(
-                    partition.name, "reader", None, None, 0, 0.0, f"of the rows of {partition.name!r}, {cause.sentence}", [cause]
+                    partition.name,
+                    "reader",
+                    None,
+                    None,
+                    0,
+                    0.0,
+                    f"of the rows of {partition.name!r}, {cause.sentence}",
+                    [cause],
                 )
             )
         return stalls

@@ -30,9 +30,7 @@ class Stalls:
                 causes.append(Cause("sampler", f"{type(want.sampler).__name__} chose none of them"))
             elif available + sum(cause.rows for cause in causes) < want.count:
                 taken = int(partition.task(want.task).consumed(partition.live_slots()).sum())
-                causes.append(
-                    Cause("too_few_rows", f"it has consumed {taken:,} of the partition's {partition.rows:,}")
-                )
+                causes.append(Cause("too_few_rows", f"it has consumed {taken:,} of the partition's {partition.rows:,}"))
         verb = "is" if available == 1 else "are"
         sentence = f"{want.task!r} wants {want.count:,} rows of {want.partition!r}; {available:,} {verb} ready"
         sentence += "".join(f", {cause.sentence}" for cause in causes)

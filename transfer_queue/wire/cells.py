@@ -87,10 +87,27 @@ def pack(cells: Ints, varying: int = 0) -> Cells:
     return Cells(cells.tobytes(), cells.shape[1], varying)
 
 
+def pack_briefly(cells: Ints) -> Cells:
+    """A dense tensor's column is all in its first cell, and most of a put's cost would be sending the rest."""
+    rows, packed = len(cells), pack(cells)
+    evenly_spaced = rows > 16 and cells[-1, ADDRESS] - cells[0, ADDRESS] == (rows - 1) * cells[0, SIZE]
+    if evenly_spaced and repeated(cells[:1], rows).tobytes() == packed.data:
+        return Cells(cells[0].tobytes(), cells.shape[1], repeat=rows)
+    return packed
+
+
+def repeated(cell: Ints, rows: int) -> Ints:
+    """From a column of one, a column of cells like it, end to end."""
+    cells = cell.repeat(rows, axis=0)
+    cells[:, ADDRESS] += np.arange(rows) * cell[0, SIZE]
+    return cells
+
+
 def unpack(cells: Cells) -> Ints:
     if not SHAPE <= cells.width <= SHAPE + MAX_RANK or len(cells.data) % (8 * cells.width):
         raise InvalidRequest("a column's description is malformed")
-    return np.frombuffer(cells.data, np.int64).reshape(-1, cells.width)
+    matrix = np.frombuffer(cells.data, np.int64).reshape(-1, cells.width)
+    return repeated(matrix[:1], cells.repeat) if cells.repeat and len(matrix) else matrix
 
 
 def ints(data: bytes) -> Ints:

@@ -54,6 +54,7 @@ class Cells(Part):
     data: bytes
     width: int
     varying: int = 0  # in replies: a bit for each axis that varies over the partition's whole column
+    repeat: Annotated[int, Meta(ge=0, le=MAX_RESERVED_ROWS)] = 0  # in puts: this many like the one cell, end to end
 
 
 class Stored(Part, gc=False):

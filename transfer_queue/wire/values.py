@@ -60,12 +60,6 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return kind is bytes and len(value) < _MAX_PLAIN_LENGTH
 
 
-def all_plain(values: Sequence[Any]) -> bool:
-    if len(values) > 8 and set(map(type, values)) == {str} and all(map(str.isascii, values)):
-        return max(map(len, values)) < _MAX_PLAIN_LENGTH
-    return all(map(is_plain, values))
-
-
 def is_text(value: str) -> bool:
     """False for a string with lone surrogates, which UTF-8 can't hold."""
     try:

@@ -49,7 +49,7 @@ class Machine:
         """A unit of this name replaces any other, as after a restart."""
         if old := self.store.catalog.unit_named(name):
             self.controller.on_unit_gone(old.info.endpoint.token, self.now)
-        endpoint = Endpoint(name, "here", 1, "", f"token-{next(self.serials)}", 1)
+        endpoint = Endpoint(name, "here", 1, 2, f"token-{next(self.serials)}", 1)
         self.controller.on_report(m.Report(m.UnitInfo(endpoint, 1 << 40, 0.75, None, False)), self.now)
         self.collect()
         return self.store.catalog.unit_named(name).serial

@@ -43,7 +43,7 @@ def dealer(endpoint, protocol=PROTOCOL, token=None):
 
 
 def stream_address(endpoint):
-    return endpoint.stream if isinstance(endpoint.stream, str) else (endpoint.host, endpoint.stream)
+    return endpoint.local or endpoint.stream_address
 
 
 def mutated(payload, rng):
@@ -85,7 +85,7 @@ def test_every_socket_refuses_and_counts_a_missing_token_a_wrong_one_and_another
 def test_junk_and_truncated_or_oversized_frames_are_dropped_and_counted(start_store):
     store, rng = start_store(), random.Random(0)
     controller, unit = endpoints(store)
-    for server, port in ((0, controller.port), (0, controller.stream), (1, unit.port)):
+    for server, port in ((0, controller.port), (0, controller.stream), (1, unit.port), (1, unit.stream)):
         for junk in (b"GET / HTTP/1.1\r\n\r\n", rng.randbytes(5000), HEADER.pack(100) + b"short", b"\xff" * 64):
             before = refused(store)[server]
             with socket.create_connection((controller.host, port)) as connection:
@@ -115,7 +115,7 @@ def test_a_unit_survives_mutated_requests_from_a_holder_of_the_token(start_store
         while b"started" not in connection.recv():
             pass
     for _ in range(200):
-        with contextlib.closing(Stream(unit.stream, 10)) as stream:
+        with contextlib.closing(Stream(unit.local, 10)) as stream:
             stream.greet(unit.token)
             stream.send(mutated(encode(rng.choice([m.Allocate(7, 64, 1), m.Pin([5, 7]), m.Map()])), rng))
     still_serves(store)

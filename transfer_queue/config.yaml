@@ -36,5 +36,5 @@ client:
     position_ids: -1
   timeout: 60                 # seconds without progress
   max_attempts: 5             # how often a leased row is tried before it is set aside
-  transport: auto             # auto uses shared memory on the same host; zmq never does
+  transport: auto             # auto uses shared memory on the same host and plain sockets for small calls; or zmq
   placement: local_first      # or spread

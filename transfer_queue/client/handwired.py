@@ -50,7 +50,7 @@ def introduce_units(connection: Connection, config: Mapping[str, Any]) -> Op[Non
         raise ConfigError("the config has no storage_unit_infos, and the controller has no units yet")
     strangers = [info.endpoint for info in infos if info.endpoint.name not in known]
     for endpoint in strangers:
-        link = UnitLink(endpoint, share_memory=False)
+        link = UnitLink(endpoint, zmq_only=True)
         try:
             link.ask(m.Join(connection.controller), None, until(timeout, endpoint))
         finally:

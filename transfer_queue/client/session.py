@@ -230,9 +230,8 @@ class Session:
         if not (self.may_use_streams and self.host == at.host and len(payload) <= INLINE_BYTES):
             return link.dealers.use(lambda: open_dealer(at), lambda line: ask(line, payload, check), check)
         try:
-            address = at.host, int(at.stream)
             return link.streams.use(
-                lambda: open_stream(address, at, check), lambda line: ask(line, payload, check), check
+                lambda: open_stream(at.stream_address, at, check), lambda line: ask(line, payload, check), check
             )
         except Unreachable:
             raise
@@ -289,7 +288,7 @@ class Session:
 
     def _open_link(self) -> _Link:
         check, old = until(30.0, self.controller), self._link
-        stream = open_stream((self.controller.host, int(self.controller.stream)), self.controller, check)
+        stream = open_stream(self.controller.stream_address, self.controller, check)
         try:
             host = stream.socket.getsockname()[0]
             host = self.host = self.controller.host if ipaddress.ip_address(host).is_loopback else host

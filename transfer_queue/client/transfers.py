@@ -63,7 +63,7 @@ class Transfers:
         if (link := self._links.get(member.serial)) is None:
             with self._lock:
                 link = self._links.setdefault(
-                    member.serial, UnitLink(member.endpoint, self.settings.transport == "auto")
+                    member.serial, UnitLink(member.endpoint, self.settings.transport == "zmq")
                 )
             self._review_roster()
         return link

@@ -69,18 +69,19 @@ def _scatter(targets: list[Buffer], target: Ints, to: Ints, source: memoryview, 
 class UnitLink:
     """Raises OSError if the unit has gone."""
 
-    def __init__(self, endpoint: Endpoint, share_memory: bool) -> None:
-        self.endpoint = endpoint
-        self._may_map = share_memory and sys.platform == "linux"
+    def __init__(self, endpoint: Endpoint, zmq_only: bool) -> None:
+        self.endpoint, self._zmq_only = endpoint, zmq_only
+        self._may_map = not zmq_only and sys.platform == "linux"
         self._arena: memoryview | None = None
         self._streams: Pool[Stream] = Pool(_POOL_SIZE)
+        self._tcp_streams: Pool[Stream] = Pool(_POOL_SIZE)
         self._dealers: Pool[Socket] = Pool(_POOL_SIZE)
         close_after_fork.add(self)
 
     def close(self) -> None:
         self._may_map, self._arena = False, None  # a dead unit's pages live as long as any mapping does
-        self._streams.close()
-        self._dealers.close()
+        for pool in (self._streams, self._tcp_streams, self._dealers):
+            pool.close()
 
     def arena(self, check: Check) -> memoryview | None:
         if self._arena is None and self._may_map:
@@ -128,15 +129,19 @@ class UnitLink:
 
     def ask(self, request: m.Stash | m.Fetch | m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:
         payload = encode(request)
-        if self._may_map and isinstance(request, (m.Stash, m.Fetch)):
+        if self._zmq_only or not isinstance(request, (m.Stash, m.Fetch)):
+            return _opened(self._with_dealer(lambda dealer: ask(dealer, payload, check), check), reply)
+        if self._may_map:
             try:
                 return _opened(self._with_stream(lambda stream: ask(stream, payload, check), check), reply)
             except _NOT_HERE:
                 self._may_map = False
-        return _opened(self._with_dealer(lambda dealer: ask(dealer, payload, check), check), reply)
+        return _opened(self._with_stream(lambda stream: ask(stream, payload, check), check, over_tcp=True), reply)
 
-    def _with_stream(self, action: Callable[[Stream], T], check: Check) -> T:
-        return self._streams.use(lambda: open_stream(str(self.endpoint.stream), self.endpoint, check), action, check)
+    def _with_stream(self, action: Callable[[Stream], T], check: Check, over_tcp: bool = False) -> T:
+        at = self.endpoint
+        pool = self._tcp_streams if over_tcp else self._streams
+        return pool.use(lambda: open_stream(at.stream_address if over_tcp else at.local, at, check), action, check)
 
     def _with_dealer(self, action: Callable[[Socket], T], check: Check) -> T:
         return self._dealers.use(lambda: open_dealer(self.endpoint), action, check)

@@ -75,7 +75,7 @@ def all_records() -> list[Record]:
 def answers(controller: Endpoint, timeout: float = 2.0) -> bool:
     """False if nothing listens there, or something else does. One that is stopped or busy counts as there."""
     try:
-        stream = Stream((controller.host, int(controller.stream)), timeout)
+        stream = Stream(controller.stream_address, timeout)
     except OSError:
         return False
     try:

@@ -54,8 +54,8 @@ class ControllerServer(Server):
         deadline = time.monotonic() + _REBIND_SECONDS
         while True:
             try:
-                listener = listen_tcp(at.host, int(at.stream))
-                super().__init__(at.host, at.port, at.token, listener, MAX_CONTROLLER_MESSAGE, self._home.log)
+                listener = listen_tcp(at.host, at.stream)
+                super().__init__(at.host, at.port, at.token, [listener], MAX_CONTROLLER_MESSAGE, self._home.log)
                 return int(listener.getsockname()[1])
             except (OSError, zmq.ZMQError) as error:
                 listener = None

@@ -1,4 +1,4 @@
-"""A unit's server: ZMQ for other hosts, a unix socket for its own, and a lifeline to the controller."""
+"""A unit's server: ZMQ and plain streams for its clients, and a lifeline to the controller."""
 
 import itertools
 import os
@@ -23,7 +23,7 @@ from transfer_queue.wire.home import Home
 from transfer_queue.wire.info import Endpoint
 from transfer_queue.wire.limits import EXTENT_BYTES, FRAME_BYTES, MAX_UNIT_MESSAGE
 from transfer_queue.wire.recycling import keep_heap_warm
-from transfer_queue.wire.server import BACKLOG, SNDMORE, Malformed, Peer, Server, decode
+from transfer_queue.wire.server import BACKLOG, SNDMORE, Malformed, Peer, Server, decode, listen_tcp
 from transfer_queue.wire.stream import Stream, framed
 from transfer_queue.wire.values import encode
 
@@ -53,14 +53,16 @@ class UnitServer(Server):
         self._controller: Endpoint | None = None
         self._stopped = threading.Event()
 
-        stream, listener = f"transfer-queue-{secrets.token_hex(16)}", None
+        local, listeners = f"transfer-queue-{secrets.token_hex(16)}", [listen_tcp(host)]
         if sys.platform == "linux":
-            listener = socket.socket(socket.AF_UNIX)
-            listener.bind("\0" + stream)
-            listener.listen(BACKLOG)
+            listeners.append(socket.socket(socket.AF_UNIX))
+            listeners[1].bind("\0" + local)
+            listeners[1].listen(BACKLOG)
         # A new token for each start, so that nothing meant for an earlier one is accepted.
-        super().__init__(host, 0, secrets.token_hex(32), listener, MAX_UNIT_MESSAGE, home.log)
-        self.endpoint = Endpoint(settings.name, host, self.port, stream, self.token, os.getpid())
+        super().__init__(host, 0, secrets.token_hex(32), listeners, MAX_UNIT_MESSAGE, home.log)
+        self.endpoint = Endpoint(
+            settings.name, host, self.port, listeners[0].getsockname()[1], self.token, os.getpid(), local
+        )
         self._info = m.UnitInfo(
             self.endpoint, settings.budget, settings.high_water, settings.row_limit, bool(shelf.disk)
         )
@@ -83,7 +85,7 @@ class UnitServer(Server):
         with self._lock:
             self._shelf.close()
 
-    # Other hosts
+    # ZMQ
 
     def on_request(self, route: bytes, header: bytes) -> None:
         request = decode(_remote_requests, header)
@@ -187,12 +189,14 @@ class UnitServer(Server):
             else:
                 self._sending.append((tracker, slots))
 
-    # This host
+    # Streams: small transfers, and this host's use of the arena
 
     def on_message(self, peer: Peer, payload: bytes) -> None:
         request = decode(_local_requests, payload)
         if isinstance(request, (m.Stash, m.Fetch)):
             return self.send(peer, self._respond(request))
+        if peer.socket.family != socket.AF_UNIX:
+            raise Malformed("only this host can use the arena")
         with self._lock:
             match request:
                 case m.Release():
@@ -235,7 +239,7 @@ class UnitServer(Server):
     def _stay_joined(self, controller: Endpoint) -> None:
         while not self._stopped.is_set():
             try:
-                stream = Stream((controller.host, int(controller.stream)), timeout=2.0)
+                stream = Stream(controller.stream_address, timeout=2.0)
                 try:
                     stream.socket.settimeout(_CONTROLLER_SECONDS)
                     stream.greet(controller.token)

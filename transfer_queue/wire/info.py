@@ -9,13 +9,18 @@ class Endpoint(msgspec.Struct, frozen=True):
     name: str
     host: str
     port: int  # ZMQ
-    stream: int | str  # a controller's TCP port for lifelines, or a unit's abstract unix socket
+    stream: int  # plain TCP, for lifelines and small requests
     token: str
     pid: int
+    local: str = ""  # a unit's abstract unix socket
 
     @property
     def address(self) -> str:
         return join_address(self.host, self.port)
+
+    @property
+    def stream_address(self) -> tuple[str, int]:
+        return self.host, self.stream
 
     def __repr__(self) -> str:
         return f"{self.name} at {self.address}"

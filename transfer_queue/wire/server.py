@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import resource
 import selectors
@@ -63,7 +64,7 @@ def _allow_many_descriptors() -> None:
 
 class Server(ABC):
     def __init__(
-        self, host: str, port: int, token: str, listener: socket.socket | None, max_message: int, log: logging.Logger
+        self, host: str, port: int, token: str, listeners: list[socket.socket], max_message: int, log: logging.Logger
     ) -> None:
         _allow_many_descriptors()
         self.token, self.log, self.refused = token, log, 0
@@ -88,7 +89,6 @@ class Server(ABC):
         self.port = int(self.router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
         self._selector = selectors.DefaultSelector()
-        self._listener = listener
         self._strangers: dict[Peer, float] = {}
         self._stopping = False
         self._bell, self._ringer = socket.socketpair()
@@ -97,9 +97,9 @@ class Server(ABC):
         self._watch(self.router.getsockopt(zmq.FD), self._serve_requests)
         self._watch(self._zap.getsockopt(zmq.FD), self._check_tokens)
         self._watch(self._monitor.getsockopt(zmq.FD), self._count_failed_handshakes)
-        if listener:
+        for listener in listeners:
             listener.setblocking(False)
-            self._watch(listener, lambda: self._accept(listener))
+            self._watch(listener, functools.partial(self._accept, listener))
         self._thread: threading.Thread | None = None
 
     @abstractmethod

@@ -111,7 +111,7 @@ def test_down_works_when_ray_and_the_controller_are_dead_or_stopped(number):
 
 @pytest.mark.parametrize("stage", ["gcs_server", "ray::Controller"])
 def test_an_interrupted_up_leaves_nothing(stage):
-    with subprocess.Popen([*COMMAND, "up", "--units", "4"], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen([*COMMAND, "up", "--units", "12"], stderr=subprocess.PIPE) as process:
         eventually(lambda: named(stage), 60)[0].suspend()  # so that `up` gets no further
         processes = our_processes()
         process.send_signal(signal.SIGINT)

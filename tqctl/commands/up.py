@@ -51,17 +51,21 @@ def up(
     wanted = _settings(config, pairs)
     with printer.progress("Starting"), target.exclusively():
         record = _serving(wanted["name"])
-        record, started = (record, False) if record else _start(wanted)
+        result, current = _describe(record, started=False) if record else _start(wanted)
+    if not result.started and (pairs or config):
+        _refuse_differences(wanted, current)
+    printer.show(result, _view)
+
+
+def _describe(record: "Record", started: bool) -> tuple[Up, dict[str, Any]]:
+    """Once it serves. Also gives its settings, flattened."""
     with target.admin(target.Target(record.name, record.controller, record.ray_address)) as admin:
         admin.await_units([])
         status, current = admin.status(), flattened(admin.config())
-    if not started and (pairs or config):
-        _refuse_differences(wanted, current | {_UNITS: len(status.units) + len(status.missing_units)})
     ray = record.ray_address, record.local_ray is not None
     sizes = len(status.units), len({unit.host for unit in status.units}), sum(unit.capacity for unit in status.units)
-    printer.show(
-        Up(record.name, started, *ray, record.controller.address, *sizes, status.controller.metrics_endpoint), _view
-    )
+    result = Up(record.name, started, *ray, record.controller.address, *sizes, status.controller.metrics_endpoint)
+    return result, current | {_UNITS: len(status.units) + len(status.missing_units)}
 
 
 def _settings(file: Path | None, pairs: list[str]) -> "Config":
@@ -105,7 +109,7 @@ def _serving(name: str) -> "Record | None":
     return record
 
 
-def _start(wanted: "Config") -> "tuple[Record, bool]":
+def _start(wanted: "Config") -> tuple[Up, dict[str, Any]]:
     from transfer_queue.cluster import discovery, local
 
     name = wanted["name"]
@@ -118,9 +122,15 @@ def _start(wanted: "Config") -> "tuple[Record, bool]":
             started = False
             while (controller := discovery.find_on_ray(name)) is None:
                 started = deployment.start(wanted, detached=True) is not None  # else someone else was first
-        record = discovery.Record(name, controller, cluster.address, cluster.ours)
-        record.save()
-    return record, started
+            record = discovery.Record(name, controller, cluster.address, cluster.ours)
+            try:
+                described = _describe(record, started)
+            except BaseException:
+                if started:
+                    deployment.stop(name)
+                raise
+        record.save()  # last: until here, an interrupt undoes everything
+    return described
 
 
 def _running_ray(name: str) -> str | None:

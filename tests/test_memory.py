@@ -14,6 +14,7 @@ from support import eventually, intact, numbered
 from tensordict import TensorDict
 
 import transfer_queue as tq
+from transfer_queue.storage import libc
 from transfer_queue.storage.space import PAGE, Space
 
 MIB = 1 << 20
@@ -31,7 +32,7 @@ def used(store):
 
 
 def test_allocations_never_overlap_and_pages_are_accounted_exactly():
-    rng, space, held = random.Random(0), Space(os.memfd_create("test"), 8 * MIB), {}
+    rng, space, held = random.Random(0), Space(libc.memfd_create("test"), 8 * MIB), {}
     for step in range(3000):
         if held and rng.random() < 0.48:
             start = rng.choice(list(held))

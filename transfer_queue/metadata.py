@@ -21,6 +21,9 @@ from transfer_queue.tags import RowTags, Tag, detached, same_value
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
+# NeMo-RL looks for this name. It says that a field of one scalar a row needs no patch of NeMo-RL's own.
+_nrl_scalar_schema_patched = True
+
 
 class BatchMeta:
     """Some rows and some of their fields, with each row's tag (`custom_meta`).

@@ -81,6 +81,10 @@ class Admin:
         key, row_id = (as_name(row, "key"), None) if isinstance(row, str) else ("", row)
         return self._call(m.Inspect("sample", as_name(partition, "partition"), key, row_id), r.SampleStatus)
 
+    def clients(self) -> list[r.ClientStatus]:
+        """The clients that are attached from other processes."""
+        return self._call(m.ListClients(), list[r.ClientStatus])
+
     def why(self, partition: str | None = None) -> list[r.Stall]:
         return self._call(m.Inspect("why", as_name(partition or "", "partition")), list[r.Stall])
 
@@ -202,11 +206,15 @@ class Admin:
         return self._call(m.Clear([rows], wrap_where(where), dry_run=dry_run, only_lost=lost), m.Amount)
 
     def save_checkpoint(
-        self, folder: "Folder", metadata: Mapping[str, Any] | None = None, progress: "Progress | None" = None
+        self,
+        folder: "Folder",
+        metadata: Mapping[str, Any] | None = None,
+        progress: "Progress | None" = None,
+        skip_lost: bool = False,
     ) -> "Summary":
         from transfer_queue.client import checkpoint
 
-        return checkpoint.save(self.connection, folder, metadata, math.inf, progress)
+        return checkpoint.save(self.connection, folder, metadata, math.inf, progress, skip_lost)
 
     def load_checkpoint(self, folder: "Folder", progress: "Progress | None" = None) -> "Summary":
         from transfer_queue.client import checkpoint

@@ -105,6 +105,7 @@ def save(
     metadata: Mapping[str, Any] | None,
     timeout: float,
     progress: Progress | None,
+    skip_lost: bool = False,
 ) -> Summary:
     try:
         user_metadata = json.loads(json.dumps(dict(metadata or {})))
@@ -118,7 +119,7 @@ def save(
         generation = root / f"generation-{secrets.token_hex(8)}"
         try:
             generation.mkdir()
-            summary = _save_generation(access, generation, user_metadata, timeout, progress)
+            summary = _save_generation(access, generation, user_metadata, timeout, progress, skip_lost)
             _write_durably(generation / "metadata.json", json.dumps(msgspec.structs.asdict(summary), indent=2).encode())
             with _locked(generation, fcntl.LOCK_SH) as descriptor:
                 os.fsync(descriptor)
@@ -134,12 +135,17 @@ def save(
 
 
 def _save_generation(
-    access: Access, folder: Path, user_metadata: dict[str, Any], timeout: float, progress: Progress | None
+    access: Access,
+    folder: Path,
+    user_metadata: dict[str, Any],
+    timeout: float,
+    progress: Progress | None,
+    skip_lost: bool,
 ) -> Summary:
     for tries_left in reversed(range(_TRIES)):
         hold = access.session.new_hold()
         try:
-            frozen: m.Frozen = run(access.call(m.Freeze(hold), m.Frozen, timeout))
+            frozen: m.Frozen = run(access.call(m.Freeze(hold, skip_lost), m.Frozen, timeout))
             image = msgspec.msgpack.decode(frozen.image, type=Image)
             addresses, sizes = _repack(image)
             checksums = _write_data(access, folder / "data", addresses, sizes, frozen.extents, timeout, progress)

@@ -41,7 +41,7 @@ Check = Callable[[], None]
 _POOL_SIZE = 8
 _FAULT_AROUND = 64 << 10
 _NOT_HERE = ConnectionRefusedError, Refused  # the unit is on another host, or in another container
-_FETCHED = list[memoryview] | None
+_FETCHED = list[bytes] | None
 _RELEASE = encode(m.Release())
 _decode_places = msgspec.msgpack.Decoder(list[int] | None).decode
 
@@ -124,7 +124,7 @@ class UnitLink:
         """As `read`, for a few small ranges that each fill a target."""
         found = self.ask(m.Fetch(ranges), _FETCHED, check)
         for target, data in zip(targets, found or ()):
-            copy(target, data)
+            copy(target, memoryview(data))
         return found is not None
 
     def ask(self, request: m.Stash | m.Fetch | m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import secrets
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,9 +21,10 @@ from transfer_queue.controller.store import UNITS, Store, read_image
 from transfer_queue.controller.takes import Granted, Takes
 from transfer_queue.controller.upkeep import Upkeep
 from transfer_queue.controller.waiting import Parked, Wait, WaitingRoom
-from transfer_queue.errors import ExtentsDropped, TransferQueueError, Unreachable
+from transfer_queue.errors import ExtentsDropped, RowsLost, TransferQueueError, Unreachable, some
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.limits import SERIAL_BITS
+from transfer_queue.wire.reports import ClientStatus
 from transfer_queue.wire.values import encode, wrap
 
 HOUSEKEEPING_SECONDS = 0.1
@@ -45,6 +46,7 @@ class Output:
 @dataclass
 class Connection:
     hello: m.Hello
+    tasks: OrderedDict[tuple[str, str], None] = field(default_factory=OrderedDict)  # lately asked for
     aborted: OrderedDict[int, None] = field(default_factory=OrderedDict)  # calls that may still be on their way
     abandoned: OrderedDict[int, None] = field(default_factory=OrderedDict)  # likewise, extents
 
@@ -84,6 +86,7 @@ class Controller:
             m.TakeShard: shards.take,
             m.Freeze: self._freeze,
             m.Locate: self._locate,
+            m.ListClients: self._list_clients,
         }
 
     # Input
@@ -193,6 +196,11 @@ class Controller:
         elif isinstance(request, m.AwaitChange):
             topics = write_topics(request.partition, request.fields)
             return None if woken else Wait(topics, f"nothing was put into {request.partition!r}")
+        elif isinstance(request, m.Take):
+            _remember(self.connections[client].tasks, [(request.partition, request.task)])
+        elif isinstance(request, m.OpenShards):
+            sharding = request.sharding
+            _remember(self.connections[client].tasks, [(source, sharding.task) for source in sharding.sources])
         if kind in self._handlers:
             return self._handlers[kind](request)
         return self._personal_handlers[kind](request, client)
@@ -278,6 +286,21 @@ class Controller:
             return f"{connection.hello.name} (pid {connection.hello.pid} on {connection.hello.host})"
         return "a client that is reconnecting"
 
+    def _list_clients(self, request: m.ListClients, client: int) -> list[ClientStatus]:
+        caller = self.connections[client].hello
+        controller = self.reporter.describe_process()
+        excluded = {(caller.host, caller.pid), (controller.host, controller.pid)}
+        leased: defaultdict[int, set[tuple[str, str]]] = defaultdict(set)
+        for lease in self.store.books.leases.values():
+            leased[lease.client].add((lease.partition, lease.task))
+        others = []
+        for number, connection in self.connections.items():
+            hello = connection.hello
+            if (hello.host, hello.pid) not in excluded:
+                tasks = sorted(leased[number].union(connection.tasks))
+                others.append(ClientStatus(hello.name, hello.host, hello.pid, tasks))
+        return others
+
     def _forget_connection(self, client: int) -> None:
         if self.connections.pop(client, None):
             for call in [call for call in self._waiting if call.client == client]:
@@ -336,6 +359,12 @@ class Controller:
         return located
 
     def _freeze(self, request: m.Freeze, client: int) -> m.Frozen:
+        lost = {name: partition.lost_rows for name, partition in self.store.partitions.items() if partition.lost_rows}
+        if lost and not request.skip_lost:
+            raise RowsLost(
+                f"the checkpoint was not saved: {sum(lost.values()):,} rows of {some(list(lost))} were lost with a"
+                " unit. Load the last checkpoint, write or clear those rows, or pass skip_lost to save the rest"
+            )
         catalog = self.store.catalog
         self._upkeep.holds[client, request.hold] = set(catalog.id_of_key)
         return m.Frozen(encode(self.store.image()), catalog.locations(catalog.extents))
@@ -371,7 +400,7 @@ def _failure(seq: int, error: TransferQueueError) -> bytes:
     return encode(m.Answer(seq, failure=m.Failure.of(error)))
 
 
-def _remember(recent: OrderedDict[int, None], items: Iterable[int]) -> None:
+def _remember(recent: OrderedDict[Any, None], items: Iterable[Hashable]) -> None:
     recent.update(dict.fromkeys(items))
     while len(recent) > _REMEMBERED:
         recent.popitem(last=False)

@@ -1,6 +1,5 @@
 """The extents of one unit, in its arena or spilled to disk."""
 
-import fcntl
 import mmap
 import os
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from transfer_queue.errors import ConfigError, InvalidRequest
+from transfer_queue.storage import libc
 from transfer_queue.storage.space import Space
 from transfer_queue.wire.buffers import allocate
 from transfer_queue.wire.limits import usable_bytes
@@ -46,7 +46,7 @@ class Shelf:
         self.settings = settings
         self.arena = Space(_memory_file(), settings.budget)
         if sys.platform == "linux":
-            fcntl.fcntl(self.arena.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            libc.seal_size(self.arena.descriptor)
         self.memory = memoryview(mmap.mmap(self.arena.descriptor, self.arena.size))
         self.disk = _spill_space(settings.spill_path) if settings.spill_path else None
         self.unconfirmed: set[int] = set()
@@ -163,7 +163,7 @@ class Shelf:
 
 def _memory_file() -> int:
     if sys.platform == "linux":
-        return os.memfd_create("transfer-queue-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        return libc.memfd_create("transfer-queue-arena")
     return _nameless_file(None)
 
 

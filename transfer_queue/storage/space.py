@@ -1,18 +1,17 @@
 """A sparse file divided into allocations, with exact accounts of its pages."""
 
 import bisect
-import ctypes
 import os
 import sys
 from array import array
 
 import numpy as np
 
+from transfer_queue.storage import libc
+
 PAGE = 4096
 _ALIGNMENT = 64
-_PUNCH_HOLE_KEEP_SIZE = 3
 _ONE_MORE, _ONE_FEWER = (bytes((count + change) % 256 for count in range(256)) for change in (1, -1))
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _aligned(size: int) -> int:
@@ -102,7 +101,8 @@ class Space:
         idle &= np.frombuffer(self._freed_at, np.uint32) <= freed_before
         edges = np.flatnonzero(np.diff(idle, prepend=False, append=False)).tolist()
         for first, last in zip(edges[::2], edges[1::2]):
-            _punch(self.descriptor, slice(first, last))
+            if not _punch(self.descriptor, slice(first, last)):
+                return  # the pages stay with this file, and are simply used again
             self._is_resident[first:last] = bytes(last - first)
             self.resident -= (last - first) * PAGE
 
@@ -116,8 +116,7 @@ def _reserve(descriptor: int, pages: slice) -> None:
         os.posix_fallocate(descriptor, pages.start * PAGE, (pages.stop - pages.start) * PAGE)
 
 
-def _punch(descriptor: int, pages: slice) -> None:
-    """Where the file system can't, the pages are simply used again."""
-    if sys.platform == "linux":
-        start, size = ctypes.c_int64(pages.start * PAGE), ctypes.c_int64((pages.stop - pages.start) * PAGE)
-        _libc.fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, start, size)
+def _punch(descriptor: int, pages: slice) -> bool:
+    if sys.platform != "linux":
+        return False
+    return libc.punch_hole(descriptor, pages.start * PAGE, (pages.stop - pages.start) * PAGE)

@@ -315,6 +315,7 @@ class Freeze(Message):
     """Replies with an image of the store, whose extents are kept until `Thaw`."""
 
     hold: int  # chosen by the client, which can so release it even if no reply comes
+    skip_lost: bool = False
 
 
 class Frozen(Part):
@@ -371,6 +372,10 @@ class Inspect(Message):
     row: Count | None = None
 
 
+class ListClients(Message):
+    """Replies with the clients in other processes than the caller's and the controller's."""
+
+
 class Shutdown(Message):
     """Tells every client that the deployment is ending."""
 
@@ -382,7 +387,7 @@ class Ping(Message):
 Request = (
     Commit | AwaitSpace | Locate | Take | Settle | OpenShards | TakeShard | AwaitRows | AwaitChange | ListKeys
     | ListPartitions | KeysOf | Progress | Clear | ClearPartition | Reset | Seal | Configure | Freeze | Restore
-    | AwaitAdmission | NextMove | Moved | AwaitUnits | Drain | Inspect | Shutdown | Ping
+    | AwaitAdmission | NextMove | Moved | AwaitUnits | Drain | Inspect | ListClients | Shutdown | Ping
 )  # fmt: skip
 # Clean-up that nobody waits for. A notice rides on every call until one is answered, so repeats are harmless.
 Notice = Abort | Abandon | Settle | Finish | Thaw

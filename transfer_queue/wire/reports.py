@@ -48,6 +48,13 @@ class ControllerStatus(Struct):
     metrics_endpoint: str | None
 
 
+class ClientStatus(Struct):
+    name: str
+    host: str
+    pid: int
+    tasks: list[tuple[str, str]]  # each partition and task that it has lately asked for rows of
+
+
 class Latency(Struct):
     counts: list[int]
     seconds: float = 0.0

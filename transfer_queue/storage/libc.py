@@ -1,0 +1,40 @@
+"""The Linux calls that an arena needs.
+
+They go through the C library, because `os` and `fcntl` offer only what the headers had where CPython was built:
+conda's builds lack `memfd_create` and the seals.
+"""
+
+import ctypes
+import fcntl
+import os
+
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 2
+_F_SEAL_GROW = 4
+_FALLOC_FL_KEEP_SIZE = 1
+_FALLOC_FL_PUNCH_HOLE = 2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memfd_create(name: str) -> int:
+    """A file that lives in memory, and can be sealed."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return descriptor
+
+
+def seal_size(descriptor: int) -> None:
+    """Nobody who is given the descriptor can then shrink the file under another's mapping."""
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+
+
+def punch_hole(descriptor: int, start: int, size: int) -> bool:
+    """Gives the range's pages back to the system. False where the kernel or the file system can't."""
+    mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
+    status: int = _libc.fallocate(descriptor, mode, ctypes.c_int64(start), ctypes.c_int64(size))
+    return status == 0

@@ -1,6 +1,7 @@
 """How a command fails: an exit code, a line with the cause, and a line with what to try."""
 
 import enum
+from typing import Any
 
 import typer
 
@@ -22,6 +23,9 @@ class Failure(Exception):
         super().__init__(cause)
         self.hint, self.code = hint, code
 
+
+# typer gives it no public name: it is click's class in some releases, and typer's own in others.
+_UsageError: Any = typer.BadParameter.__base__
 
 # The first that matches counts.
 _KNOWN: list[tuple[type[Exception], Code, str]] = [
@@ -46,7 +50,7 @@ _KNOWN: list[tuple[type[Exception], Code, str]] = [
 def explain(error: Exception) -> Failure:
     if isinstance(error, Failure):
         return error
-    if isinstance(error, typer.TyperException):
+    if isinstance(error, _UsageError):
         command = getattr(getattr(error, "ctx", None), "command_path", "tqctl")
         return Failure(error.format_message(), f"See `{command} --help`.", Code.USAGE)
     for kind, code, hint in _KNOWN:

@@ -33,7 +33,17 @@ class Shared:
     def ray_address(self) -> str | None:
         """None if the choice is left to us."""
         address = self.address or os.environ.get("RAY_ADDRESS")
-        return None if address in (None, "", "auto", "local") else address
+        if address in (None, "", "auto", "local") or self.ray_url:
+            return None
+        return address
+
+    @property
+    def ray_url(self) -> str | None:
+        """RAY_ADDRESS if it is a URL, as for Ray Jobs. That does not say where the cluster can be joined."""
+        address = os.environ.get("RAY_ADDRESS", "")
+        if self.address is None and "://" in address:
+            return address
+        return None
 
     @property
     def wants_own_ray(self) -> bool:

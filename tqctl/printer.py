@@ -133,12 +133,11 @@ def can_ask(yes: bool) -> bool:
     return not yes and os.isatty(0) and sys.stderr.isatty()
 
 
-def confirm(question: str, yes: bool) -> None:
-    """Asks only on a terminal. Any answer but yes ends the command."""
+def confirm(question: str) -> None:
+    """Any answer but yes ends the command."""
     import typer
 
-    if can_ask(yes):
-        typer.confirm(printable(question), abort=True, err=True)
+    typer.confirm(printable(question), abort=True, err=True)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from transfer_queue.errors import TransferQueueError
 
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin
+    from transfer_queue.cluster.discovery import Record
     from transfer_queue.wire.info import Endpoint
     from transfer_queue.wire.reports import PartitionSummary
 
@@ -33,28 +34,64 @@ def find() -> Target:
     """By its record, else on the given Ray cluster, else on those that run here."""
     from transfer_queue.cluster import discovery
 
-    name, given = shared.deployment, shared.ray_address
-    record = discovery.read_record(name)
-    is_recorded = record and (given is None or same_address(given, record.ray_address))
-    if record and is_recorded and discovery.find_recorded(name, ANSWER_SECONDS):
-        return Target(name, record.controller, record.ray_address)
+    name = shared.deployment
+    recorded = record()
+    if recorded and discovery.find_recorded(name, ANSWER_SECONDS):
+        return Target(name, recorded.controller, recorded.ray_address)
     if found := find_on_ray(name):
         return found
-    if is_recorded:
+    if recorded:
+        refuse_if_out_of_reach(recorded)
         hint = "`tqctl up` starts it anew; `tqctl down` forgets it."
         raise Failure(f"the deployment {name!r} no longer answers", hint, Code.UNREACHABLE)
-    cause = f"no deployment named {name!r} is running" + (f" on the Ray cluster at {given}" if given else "")
+    cause = f"no deployment named {name!r} is running"
+    if shared.ray_address:
+        cause += f" on the Ray cluster at {shared.ray_address}"
     raise NotRunning(cause, "Start one with `tqctl up`, or choose one from `tqctl ls`.", Code.UNREACHABLE)
 
 
-def find_on_ray(name: str) -> Target | None:
+def record() -> "Record | None":
+    """What `up` left for this deployment, unless the command names another Ray cluster."""
+    from transfer_queue.cluster import discovery
+
+    found = discovery.read_record(shared.deployment)
+    if found and shared.ray_address and not same_address(shared.ray_address, found.ray_address):
+        return None
+    return found
+
+
+def refuse_if_out_of_reach(recorded: "Record") -> None:
+    """Hosts may share a home folder. Silence from another host's deployment doesn't show that it has ended."""
     from transfer_queue.cluster import discovery, local
 
+    if not local.is_from_another_host(recorded) or discovery.answers(recorded.controller):
+        return
+    if recorded.local_ray is None and discovery.is_listening(recorded.ray_address):
+        return  # its Ray cluster can say
+    cause = f"the deployment {recorded.name!r} was started on another host, {recorded.host}, and can't be reached here"
+    hint = f"Run this there, or use another --name. If that host is gone for good, remove {recorded.path}."
+    raise Failure(cause, hint, Code.UNREACHABLE)
+
+
+def find_on_ray(name: str) -> Target | None:
+    from transfer_queue.cluster import discovery
+
     for address in ray_addresses():
-        with unless_named(), local.connected(address):
+        with contextlib.ExitStack() as connection:
+            with unless_named():
+                connection.enter_context(joined(address))
+            if not discovery.is_on_ray():
+                continue
             if controller := discovery.find_on_ray(name, ANSWER_SECONDS):
                 return Target(name, controller, address)
     return None
+
+
+def joined(address: str) -> contextlib.AbstractContextManager[None]:
+    """Connects this process to a Ray cluster for the length of a block."""
+    from transfer_queue.cluster import local
+
+    return local.connected(address, quiet=not shared.debug)
 
 
 def unless_named() -> contextlib.AbstractContextManager[None]:
@@ -86,9 +123,20 @@ def exclusively() -> Iterator[None]:
 
 
 def ray_addresses() -> list[str]:
+    """The clusters to search for a deployment that has no record."""
     from transfer_queue.cluster import local
 
-    return [shared.ray_address] if shared.ray_address else [cluster.address for cluster in local.running()]
+    refuse_ray_url()
+    if shared.ray_address:
+        return [shared.ray_address]
+    return [cluster.address for cluster in local.running()]
+
+
+def refuse_ray_url() -> None:
+    if shared.ray_url:
+        cause = f"RAY_ADDRESS is the URL {shared.ray_url}, by which a Ray cluster can't be joined"
+        hint = "Give the head's HOST:PORT with --address, or --address auto for a cluster on this machine."
+        raise Failure(cause, hint, Code.USAGE)
 
 
 @contextlib.contextmanager

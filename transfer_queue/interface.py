@@ -85,9 +85,11 @@ def _attach(conf: configs.Source) -> _Attachment:
         controller = None if discovery.is_on_ray() else discovery.find_recorded(name)
     on_ray = controller is None
     while controller is None:
-        from transfer_queue.cluster import actors, deployment
+        from transfer_queue.cluster import local
 
-        actors.connect_ray()
+        local.connect_or_start()
+        from transfer_queue.cluster import deployment
+
         if (controller := discovery.find_on_ray(name)) is None:
             wanted = configs.resolve(conf)
             if started := deployment.start(wanted, detached=False):  # else another process won the race
@@ -134,9 +136,13 @@ def save_checkpoint(
     metadata: Mapping[str, Any] | None = None,
     timeout: float = math.inf,
     progress: checkpoint.Progress | None = None,
+    skip_lost: bool = False,
 ) -> None:
-    """Saves one instant's rows, tags, consumption and sampler state. The rows are saved whatever `include_storage`."""
-    checkpoint.save(get_client().connection, checkpoint_dir, metadata, timeout, progress)
+    """Saves one instant's rows, tags, consumption and sampler state. The rows are saved whatever `include_storage`.
+
+    If rows have been lost with a unit, it raises `RowsLost`, unless `skip_lost` says to save the others.
+    """
+    checkpoint.save(get_client().connection, checkpoint_dir, metadata, timeout, progress, skip_lost=skip_lost)
 
 
 def load_checkpoint(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tqctl import printer, target
+from tqctl import printer, safety, target
 from tqctl.options import Yes
 
 if TYPE_CHECKING:
@@ -35,13 +35,18 @@ class Checkpoint:
         return f"{printer.amount(self.rows, self.bytes)} in {printer.count(len(self.partitions), 'partition')}"
 
 
-def save(folder: Folder) -> None:
+def save(
+    folder: Folder,
+    skip_lost: Annotated[
+        bool, typer.Option("--skip-lost", help="Save without the rows that were lost with a unit, instead of failing.")
+    ] = False,
+) -> None:
     """Save one instant's state, while the store goes on serving.
 
     A checkpoint that is in the folder already is replaced once the new one is whole.
     """
     with target.admin(moves_rows=True) as admin, printer.progress("Saving", in_bytes=True) as update:
-        summary = admin.save_checkpoint(folder, progress=_reporting(update))
+        summary = admin.save_checkpoint(folder, progress=_reporting(update), skip_lost=skip_lost)
     printer.show(Checkpoint.of(folder, summary), lambda saved: [f"Saved {saved.contents} to {saved.folder}."])
 
 
@@ -53,8 +58,7 @@ def load(folder: Folder, yes: Yes = False) -> None:
     with target.admin(moves_rows=True) as admin:
         before = admin.status()
         held = printer.amount(before.rows, before.bytes)
-        if before.rows:
-            printer.confirm(f"Replace the {held} that the store holds?", yes)
+        safety.confirm_change(admin, f"Replace the {held} that the store holds?", yes, before.rows)
         with printer.progress("Loading", in_bytes=True) as update:
             summary = admin.load_checkpoint(folder, _reporting(update))
     replaced = f", in place of {printer.count(before.rows, 'row')}" * bool(before.rows)

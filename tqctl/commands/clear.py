@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tqctl import printer, target
+from tqctl import printer, safety, target
 from tqctl.failures import Code, Failure
 from tqctl.options import Partition, Yes
 
@@ -38,8 +38,10 @@ def clear(
     keys, tests = key or None, parse_where(where) if where else None
     with target.admin(moves_rows=True) as admin:
         target.existing(admin, partition)
-        if not dry_run and printer.can_ask(yes) and (due := admin.clear(partition, keys, tests, True, lost)).rows:
-            printer.confirm(f"Remove {printer.amount(due.rows, due.bytes)} from {partition!r}?", yes)
+        if not dry_run:
+            due = admin.clear(partition, keys, tests, dry_run=True, lost=lost)
+            question = f"Remove {printer.amount(due.rows, due.bytes)} from {partition!r}?"
+            safety.confirm_change(admin, question, yes, due.rows)
         amount = admin.clear(partition, keys, tests, dry_run, lost)
     printer.show(Cleared(partition, amount.rows, amount.bytes, dry_run), _view)
     if keys and not (tests or lost) and (absent := len(set(keys)) - amount.rows):

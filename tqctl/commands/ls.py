@@ -27,7 +27,7 @@ def ls() -> None:
 
     These are the ones that `up` started, and any others on the given Ray cluster or on those that run here.
     """
-    from transfer_queue.cluster import discovery, local
+    from transfer_queue.cluster import discovery
 
     given = shared.ray_address
     found = [
@@ -35,8 +35,13 @@ def ls() -> None:
         for record in discovery.all_records()
         if given is None or target.same_address(given, record.ray_address)
     ]
-    for address in target.ray_addresses():
-        with target.unless_named(), local.connected(address):
+    if found and shared.ray_url:
+        printer.say("RAY_ADDRESS is a URL, so no Ray cluster was searched.", "yellow")
+        addresses = []
+    else:
+        addresses = target.ray_addresses()
+    for address in addresses:
+        with target.unless_named(), target.joined(address):
             for name in discovery.names_on_ray():
                 with contextlib.suppress(TransferQueueError):
                     controller = discovery.find_on_ray(name, timeout=3.0)

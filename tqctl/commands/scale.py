@@ -32,13 +32,11 @@ def scale(count: Annotated[int, typer.Argument(metavar="N", min=1, max=4096, hel
 @contextlib.contextmanager
 def resizing() -> "Iterator[tuple[str, Admin, Callable[[str, int], None]]]":
     """Connects to the deployment and its Ray, with a progress bar; afterwards, shows what changed."""
-    from transfer_queue.cluster import local
-
     found = target.find()
     with target.admin(found, moves_rows=True) as admin:
         status = admin.status()
         before = dict.fromkeys(status.missing_units, 0) | {unit.id: unit.bytes for unit in status.units}
-        with printer.progress("Resizing") as update, local.connected(found.ray_address):
+        with printer.progress("Resizing") as update, target.joined(found.ray_address):
 
             def moving(unit: str, left: int) -> None:
                 update(description=f"Draining {unit}", total=before[unit], completed=before[unit] - left)

@@ -31,6 +31,7 @@ class Up:
     hosts: int
     capacity: int
     metrics_endpoint: str | None
+    environment: dict[str, str]  # what a program needs for a plain `ray.init()` to join
 
 
 def up(
@@ -62,10 +63,30 @@ def _describe(record: "Record", started: bool) -> tuple[Up, dict[str, Any]]:
     with target.admin(target.Target(record.name, record.controller, record.ray_address)) as admin:
         admin.await_units([])
         status, current = admin.status(), flattened(admin.config())
-    ray = record.ray_address, record.local_ray is not None
-    sizes = len(status.units), len({unit.host for unit in status.units}), sum(unit.capacity for unit in status.units)
-    result = Up(record.name, started, *ray, record.controller.address, *sizes, status.controller.metrics_endpoint)
+    result = Up(
+        name=record.name,
+        started=started,
+        ray_address=record.ray_address,
+        local_ray=record.local_ray is not None,
+        controller=record.controller.address,
+        units=len(status.units),
+        hosts=len({unit.host for unit in status.units}),
+        capacity=sum(unit.capacity for unit in status.units),
+        metrics_endpoint=status.controller.metrics_endpoint,
+        environment=_environment(record),
+    )
     return result, current | {_UNITS: len(status.units) + len(status.missing_units)}
+
+
+def _environment(record: "Record") -> dict[str, str]:
+    from transfer_queue.cluster import local
+
+    if record.local_ray is None:
+        return {}
+    environment = local.client_environment(record.ray_address)
+    if local.current_address() != record.ray_address:
+        environment["RAY_ADDRESS"] = record.ray_address
+    return environment
 
 
 def _settings(file: Path | None, pairs: list[str]) -> "Config":
@@ -113,10 +134,12 @@ def _start(wanted: "Config") -> tuple[Up, dict[str, Any]]:
     from transfer_queue.cluster import discovery, local
 
     name = wanted["name"]
-    if (old := discovery.read_record(name)) and old.local_ray and not local.wake(old.local_ray):
-        local.end(local.Cluster(old.ray_address, old.local_ray))
+    if old := discovery.read_record(name):
+        target.refuse_if_out_of_reach(old)
+        if old.local_ray and not local.wake(old.local_ray):
+            local.end(local.Cluster(old.ray_address, old.local_ray))
     with _ray(name) as cluster:
-        with local.connected(cluster.address):
+        with target.joined(cluster.address):
             from transfer_queue.cluster import deployment
 
             started = False
@@ -171,8 +194,20 @@ def _refuse_differences(wanted: "Config", current: dict[str, Any]) -> None:
 
 
 def _view(result: Up) -> printer.Parts:
-    yield printer.text(f"{result.name!r} is {'up' if result.started else 'already up'}.", "bold green")
+    if result.started:
+        yield printer.text(f"{result.name!r} is up.", "bold green")
+    else:
+        yield printer.text(f"{result.name!r} is already up.", "bold green")
+
+    ray = result.ray_address
+    if result.local_ray:
+        ray += " (local; `tqctl down` ends it)"
     units = f"{result.units:,} on {printer.count(result.hosts, 'host')}, for {printer.size(result.capacity)} at most"
-    ray = result.ray_address + " (local; `tqctl down` ends it)" * result.local_ray
-    metrics = [("metrics", f"http://{result.metrics_endpoint}/metrics")] * bool(result.metrics_endpoint)
-    yield printer.facts([("Ray", ray), ("controller", result.controller), ("units", units), *metrics])
+    facts = [("Ray", ray), ("controller", result.controller), ("units", units)]
+    if result.metrics_endpoint:
+        facts.append(("metrics", f"http://{result.metrics_endpoint}/metrics"))
+    yield printer.facts(facts)
+
+    if result.environment:
+        exports = [f"  export {name}={value}" for name, value in result.environment.items()]
+        yield printer.unwrapped(map(printer.text, ["Before you run a program that calls ray.init():", *exports]))

@@ -9,19 +9,13 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from transfer_queue.cluster import discovery, services
+from transfer_queue.cluster import discovery, local, services
 from transfer_queue.errors import TimedOut
 from transfer_queue.storage.shelf import UnitSettings
 from transfer_queue.wire.home import Home
 from transfer_queue.wire.info import ZMQServerInfo
 
 START_SECONDS = 120.0
-
-
-def connect_ray() -> None:
-    """To the running cluster, else to a local one that ends with this process."""
-    if not ray.is_initialized():
-        ray.init(include_dashboard=False, ignore_reinit_error=True)
 
 
 def _home(state_dir: str | None) -> Home:
@@ -138,7 +132,7 @@ def process_zmq_server_info(handlers: Any) -> Any:
 
 def get_placement_group(num_ray_actors: int, num_cpus_per_actor: float = 1) -> PlacementGroup:
     """A bundle for each actor, spread over the nodes. The actors need no CPU, so it settles for what is free."""
-    connect_ray()
+    local.connect_or_start()
     free = ray.available_resources().get("CPU", 0)
     fits = free >= num_ray_actors * num_cpus_per_actor > 0
     for bundle in [{"CPU": num_cpus_per_actor}] * fits + [{"memory": 1.0}]:

@@ -12,13 +12,14 @@ import msgspec
 
 from transfer_queue.errors import ConfigError, Refused, Unreachable
 from transfer_queue.wire.home import replace_file
-from transfer_queue.wire.info import Endpoint
+from transfer_queue.wire.info import Endpoint, ZMQServerInfo
 from transfer_queue.wire.stream import Stream
 
 NAMESPACE = "transfer_queue"
 DEFAULT_NAME = "default"
-RECORD_VERSION = 1
+RECORD_VERSION = 2  # version 1 lacks `host`
 _CONTROLLER = "TransferQueueController"
+_LEAST_ANSWER_SECONDS = 2.0
 
 
 class LocalRay(msgspec.Struct):
@@ -34,14 +35,18 @@ class Record(msgspec.Struct):
     ray_address: str
     local_ray: LocalRay | None = None
     version: int = RECORD_VERSION
+    host: str = msgspec.field(default_factory=socket.gethostname)  # where it was written
+
+    @property
+    def path(self) -> Path:
+        return _record_path(self.name)
 
     def save(self) -> None:
-        path = _record_path(self.name)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        replace_file(path, msgspec.json.encode(self))
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace_file(self.path, msgspec.json.encode(self))
 
     def remove(self) -> None:
-        _record_path(self.name).unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
 
 
 def home() -> Path:
@@ -58,8 +63,10 @@ def _read(path: Path) -> Record:
         record = msgspec.json.decode(path.read_bytes(), type=Record)
     except msgspec.DecodeError as error:
         raise ConfigError(f"the record {path} is damaged ({error}); remove it") from error
-    if record.version != RECORD_VERSION:
-        raise ConfigError(f"the record {path} has version {record.version}, and this release reads {RECORD_VERSION}")
+    if not 1 <= record.version <= RECORD_VERSION:
+        raise ConfigError(
+            f"the record {path} has version {record.version}, and this release reads up to {RECORD_VERSION}"
+        )
     return record
 
 
@@ -142,15 +149,29 @@ def find_actor(actor_name: str) -> Any:
         return None
 
 
-def find_on_ray(name: str, timeout: float = 120.0) -> Endpoint | None:
-    """This process must be connected to Ray."""
+def ask_endpoint(controller: Any, timeout: float | None) -> Endpoint | None:
+    """None if the controller's actor is gone for good. Raises `Unreachable` if it does not serve at present."""
     import ray
 
-    if (controller := find_actor(controller_name(name))) is None:
-        return None
     try:
-        return ray.get(controller.get_zmq_server_info.remote(), timeout=timeout).endpoint  # type: ignore[no-any-return]
-    except ray.exceptions.ActorDiedError:
+        info: ZMQServerInfo = ray.get(controller.get_zmq_server_info.remote(), timeout=timeout)
+    except (ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):  # the second if its node died
         return None
-    except ray.exceptions.GetTimeoutError:
-        raise Unreachable(f"the controller of {name!r} did not answer within {timeout:.0f} s") from None
+    except ray.exceptions.RayTaskError as error:  # it has restarted, and says what it waits for
+        raise Unreachable(str(error.cause)) from None
+    except (ray.exceptions.GetTimeoutError, ray.exceptions.ActorUnavailableError):
+        raise Unreachable("the controller does not answer") from None
+    return info.endpoint
+
+
+def find_on_ray(name: str, timeout: float = 120.0) -> Endpoint | None:
+    """This process must be connected to Ray. A controller that does not serve is given time to come back."""
+    deadline = time.monotonic() + timeout
+    while controller := find_actor(controller_name(name)):
+        try:
+            return ask_endpoint(controller, max(deadline - time.monotonic(), _LEAST_ANSWER_SECONDS))
+        except Unreachable as error:
+            if time.monotonic() > deadline:
+                raise Unreachable(f"the deployment {name!r} did not serve within {timeout:.0f} s: {error}") from None
+        time.sleep(0.5)
+    return None

@@ -23,8 +23,8 @@ from typing import Any
 
 import psutil
 
-from transfer_queue.cluster.discovery import LocalRay, home, is_listening
-from transfer_queue.errors import InvalidRequest, Refused, TimedOut, TransferQueueError, Unreachable
+from transfer_queue.cluster.discovery import LocalRay, Record, home, is_listening, is_on_ray
+from transfer_queue.errors import ConfigError, InvalidRequest, Refused, TimedOut, TransferQueueError, Unreachable
 
 WORKER_RESOURCE = "tq_worker"  # only a throwaway cluster's second node has it
 
@@ -37,6 +37,7 @@ _HOST_SETTINGS = {
 }
 _RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 _START_SECONDS, _ANSWER_SECONDS, _END_SECONDS = 120.0, 5.0, 10.0
+_HEAD_SECONDS = 30.0  # for a head that is being started alongside the program
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
@@ -52,18 +53,25 @@ class Cluster:
 def running() -> list[Cluster]:
     """The clusters that this user has a node of here, newest first. With RAY_TMPDIR, only those under it."""
     clusters: dict[str, Cluster] = {}
-    raylets = [process for process in psutil.process_iter(["name", "create_time"]) if process.info["name"] == "raylet"]
-    for raylet in sorted(raylets, key=lambda process: -process.info["create_time"]):
+    for raylet in _raylets():
         with contextlib.suppress(psutil.Error, OSError):  # it has just ended, or is another user's
             if cluster := _cluster_of(raylet):
                 clusters.setdefault(cluster.address, cluster)
     return list(clusters.values())
 
 
+def _raylets() -> list[psutil.Process]:
+    """Each node of a Ray cluster has one such process. These are this host's, newest first."""
+    processes = psutil.process_iter(["name", "create_time"])
+    raylets = [process for process in processes if process.info["name"] == "raylet"]
+    raylets.sort(key=lambda raylet: -raylet.info["create_time"])
+    return [raylet for raylet in raylets if not _has_another_network(raylet.pid)]
+
+
 def _cluster_of(raylet: psutil.Process) -> Cluster | None:
     flags = _flags(raylet)
     owner, folder = raylet.environ().get(_OWNER), Path(flags.get("--temp_dir", "/"))
-    if raylet.uids().real != os.getuid() or _network(raylet.pid) != _network(os.getpid()) or owner == _THROWAWAY:
+    if raylet.uids().real != os.getuid() or owner == _THROWAWAY:
         return None
     if "--gcs-address" not in flags or not folder.is_relative_to(os.environ.get("RAY_TMPDIR", "/")):
         return None
@@ -76,8 +84,31 @@ def _flags(process: psutil.Process) -> dict[str, str]:
     return dict(word.partition("=")[::2] for word in process.cmdline())
 
 
-def _network(pid: int) -> str:
-    return os.readlink(f"/proc/{pid}/ns/net") if sys.platform == "linux" else ""
+def _has_another_network(pid: int) -> bool:
+    """True for a process that we can see, but that has addresses of its own, as in a container."""
+    try:
+        return os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net")
+    except OSError:
+        return False
+
+
+def _has_node_here(address: str) -> bool:
+    """Only ports are compared, because a head has many names."""
+    port = address.rpartition(":")[2]
+    for raylet in _raylets():
+        with contextlib.suppress(psutil.Error):
+            if _flags(raylet).get("--gcs-address", "").endswith(f":{port}"):
+                return True
+    return False
+
+
+def is_from_another_host(record: Record) -> bool:
+    """If so, its process ids and loopback addresses mean nothing here."""
+    if record.host != socket.gethostname():
+        return True
+    if record.local_ray is None:
+        return False
+    return any(_has_another_network(process.pid) for process in _members(record.local_ray))
 
 
 def cluster_at(address: str) -> Cluster:
@@ -87,7 +118,9 @@ def cluster_at(address: str) -> Cluster:
 def current_address() -> str | None:
     """The cluster that a plain `ray.init()` would join, if it is up."""
     address = _read(_pointer(os.environ))
-    return address if is_listening(address) else None
+    if is_listening(address) and responds(address):  # after a reboot, another program may have the port
+        return address
+    return None
 
 
 def _pointer(environment: Mapping[str, str]) -> Path:
@@ -107,6 +140,8 @@ def responds(address: str) -> bool:
     host, _, port = address.rpartition(":")
     if not (host and port.isdigit() and int(port) < 1 << 16) or "/" in host:
         raise InvalidRequest(f"a Ray address is HOST:PORT, of the head node, not {address!r}")
+    if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+        return is_listening(address)  # it would not answer a greeting in the clear
     try:
         with socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS) as connection:
             connection.sendall(_HTTP2_GREETING)
@@ -115,28 +150,97 @@ def responds(address: str) -> bool:
         return False
 
 
+def client_environment(address: str) -> dict[str, str]:
+    """The variables that a program needs in order to join this cluster, if it is one that `start` began."""
+    host = address.rpartition(":")[0]
+    if host == _WITH_TOKEN or cluster_at(address).ours:
+        return dict(_HOST_SETTINGS[host])
+    return {}
+
+
+def connect_or_start() -> None:
+    """Connects for good: to the cluster that `ray.init()` would join, else to one that ends with this process."""
+    if is_on_ray():
+        return
+    address = _address_to_join()
+    os.environ.update(client_environment(address))
+    import ray
+
+    with contextlib.ExitStack() as stack:
+        if address == "local":
+            stack.enter_context(_without_uv_upload())
+        ray.init(address, include_dashboard=False, ignore_reinit_error=True)
+
+
+def _address_to_join() -> str:
+    """Left to choose, Ray tries a cluster that has died for many minutes."""
+    address = os.environ.get("RAY_ADDRESS")
+    if not address:
+        return current_address() or "local"
+    if address == "local" or address.startswith("ray://"):
+        return address
+    if "://" in address:
+        raise ConfigError(
+            f"RAY_ADDRESS is the URL {address}, by which a Ray cluster can't be joined; set it to the head's HOST:PORT"
+        )
+    if address == "auto":
+        if not (current_address() or running()):
+            raise Unreachable("RAY_ADDRESS is auto, but no Ray cluster runs on this machine")
+        return address
+    deadline = time.monotonic() + _HEAD_SECONDS
+    while not responds(address):
+        if time.monotonic() > deadline:
+            raise Unreachable(f"no Ray cluster answers at {address}, which RAY_ADDRESS names")
+        time.sleep(0.5)
+    return address
+
+
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[None]:
-    """Joins the cluster as a driver for the length of the block, in which `sys.stdout` leads nowhere."""
+def connected(address: str, quiet: bool = True) -> Iterator[None]:
+    """Joins the cluster as a driver for the length of the block. If `quiet`, `sys.stdout` leads nowhere in it."""
     if not responds(address):
         raise Unreachable(f"no Ray cluster answers at {address}")
-    if address.startswith(f"{_WITH_TOKEN}:") or cluster_at(address).ours:
-        os.environ.update(_HOST_SETTINGS[address.rpartition(":")[0]])
+    if not _has_node_here(address):  # Ray would end this process without a word
+        raise Unreachable(
+            f"this host is not a node of the Ray cluster at {address}: run this on one that is,"
+            f" or first run `ray start --address {address} --num-cpus 0` here"
+        )
+    os.environ.update(client_environment(address))
     import ray
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    with _without_rays_messages():
+    with contextlib.ExitStack() as stack:
+        if quiet:
+            stack.enter_context(_without_rays_messages())
         try:
-            ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
+            with _without_uv_upload():
+                ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
         except (ray.exceptions.RayError, ConnectionError, RuntimeError) as error:
-            kind = Refused if "Authentication" in type(error).__name__ else Unreachable
-            reason = str(error).strip().partition("\n")[0].partition(". ")[0]
-            raise kind(f"could not join the Ray cluster at {address}: {reason}") from error
-        try:
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
-            yield
-        finally:
-            ray.shutdown()
+            cause = f"could not join the Ray cluster at {address}: {' '.join(str(error).split())}"
+            if "Authentication" in type(error).__name__:
+                raise Refused(cause) from error
+            raise Unreachable(cause) from error
+        stack.callback(ray.shutdown)
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
+        yield
+
+
+@contextlib.contextmanager
+def _without_uv_upload() -> Iterator[None]:
+    """Under `uv run`, `ray.init` uploads the current folder and builds an environment from it. Our actors need neither.
+
+    Ray reads the variable that turns this off as it is imported, which may have happened already.
+    """
+    from ray._private import ray_constants
+
+    switch = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    before = getattr(ray_constants, switch, False)
+    if switch not in os.environ:
+        setattr(ray_constants, switch, False)
+    try:
+        yield
+    finally:
+        setattr(ray_constants, switch, before)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,16 @@
 """How a command fails: an exit code, a line with the cause, and a line with what to try."""
 
 import enum
+import re
 from typing import Any
 
 import typer
 
 from transfer_queue import errors as e
+
+# Every mistake on the command line raises this. Typer took the class from click before 0.26, has had its own since,
+# and exports it in neither case.
+_UsageError: Any = typer.BadParameter.__base__
 
 
 class Code(enum.IntEnum):
@@ -21,11 +26,9 @@ class Code(enum.IntEnum):
 class Failure(Exception):
     def __init__(self, cause: str, hint: str, code: Code = Code.FAILED) -> None:
         super().__init__(cause)
-        self.hint, self.code = hint, code
+        self.hint = hint
+        self.code = code
 
-
-# typer gives it no public name: it is click's class in some releases, and typer's own in others.
-_UsageError: Any = typer.BadParameter.__base__
 
 # The first that matches counts.
 _KNOWN: list[tuple[type[Exception], Code, str]] = [
@@ -51,12 +54,23 @@ def explain(error: Exception) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, _UsageError):
-        command = getattr(getattr(error, "ctx", None), "command_path", "tqctl")
-        return Failure(error.format_message(), f"See `{command} --help`.", Code.USAGE)
+        return _explain_usage(error)
     for kind, code, hint in _KNOWN:
         if isinstance(error, kind):
-            path = getattr(error, "filename", None)
-            return Failure(
-                f"{path}: {error.strerror}" if isinstance(error, OSError) and path else str(error), hint, code
-            )
+            return Failure(_cause(error), hint, code)
     return Failure(f"{type(error).__name__}: {error}", "Run it again with --debug to see where.")
+
+
+def _explain_usage(error: Any) -> Failure:
+    command = "tqctl"
+    if error.ctx is not None:
+        command = error.ctx.command_path
+    # Before typer 0.26, both typer and click suggest a command.
+    cause = re.sub(r"( Did you mean .*?\?) .*", r"\1", error.format_message())
+    return Failure(cause, f"See `{command} --help`.", Code.USAGE)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from transfer_queue.codec.streams import StreamScope, has_streams
 from transfer_queue.errors import FieldError
 from transfer_queue.wire.buffers import Buffer
 
@@ -13,15 +14,17 @@ from transfer_queue.wire.buffers import Buffer
 class OnDevice:
     """Copies go straight between the device and the arena, on the stream that was current when this was made."""
 
-    def __init__(self, data: torch.Tensor, stream: Any = None) -> None:
+    def __init__(self, data: torch.Tensor, scope: contextlib.AbstractContextManager[Any] | None = None) -> None:
         self.data = data
-        self._stream = stream or (torch.cuda.current_stream(data.device) if data.is_cuda else None)
+        if scope is None:
+            scope = _current_stream_scope(data.device)
+        self._scope = scope
 
     def __len__(self) -> int:
         return self.data.numel()
 
     def __getitem__(self, where: slice) -> "OnDevice":
-        return OnDevice(self.data[where], self._stream)
+        return OnDevice(self.data[where], self._scope)
 
     def copy_to(self, target: memoryview) -> None:
         self._copy(torch.frombuffer(target, dtype=torch.uint8), self.data)
@@ -31,8 +34,15 @@ class OnDevice:
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         # The copy may run on another thread than the caller's, whose modes and stream are its own.
-        with torch.inference_mode(), torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+        with torch.inference_mode(), self._scope:
             target.copy_(source)
+
+
+def _current_stream_scope(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    accelerator: Any = getattr(torch, device.type, None)
+    if not has_streams(accelerator):
+        return contextlib.nullcontext()
+    return StreamScope(accelerator, accelerator.current_stream(device))
 
 
 class _Exposed:

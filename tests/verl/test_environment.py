@@ -1,7 +1,9 @@
 """We fit into verl's environment as it is."""
 
+import json
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,3 +35,26 @@ def test_tqctl_explains_a_mistake_on_the_typer_that_hf_needs():
     done = run(sys.executable, "-m", "tqctl", "statsu")
     assert done.returncode == 2
     assert done.stderr == "Error: No such command 'statsu'. Did you mean 'status'?\nSee `tqctl --help`.\n"
+
+
+def test_a_program_that_imports_ray_first_joins_the_ray_of_tqctl_up(testnet, monkeypatch):
+    """Before 2.61, Ray decides whether to use a token as it is imported."""
+    program = (
+        "import ray, transfer_queue as tq;"
+        "tq.init({'name': 'second', 'backend': {'SimpleStorage': {'num_data_storage_units': 1}}});"
+        "print(ray.get_runtime_context().gcs_address);"
+        "tq.close()"
+    )
+    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as short_folder:
+        monkeypatch.setenv("RAY_TMPDIR", short_folder)
+        monkeypatch.delenv("RAY_AUTH_MODE", raising=False)
+        try:
+            up = run(sys.executable, "-m", "tqctl", "up", "-o", "json")
+            assert up.returncode == 0, up.stderr
+            address = json.loads(up.stdout)["ray_address"]
+            monkeypatch.setenv("RAY_ADDRESS", address)
+            done = run(sys.executable, "-c", program)
+        finally:
+            run(sys.executable, "-m", "tqctl", "down", "--yes")
+    assert done.returncode == 0, done.stderr
+    assert address in done.stdout.splitlines()

@@ -23,7 +23,7 @@ ALLOWED = {
     "cluster": {"wire", "storage", "controller", "client", "config"},
 }
 LIBRARIES = {
-    "ray": {"cluster"},
+    "ray": {"cluster", "utils"},
     "zmq": {"wire", "storage", "controller", "client"},
     "torch": {"codec", "client", "dataloader", "schema", "tags"},
     "tensordict": {"codec", "client", "dataloader", "metadata", "kv"},

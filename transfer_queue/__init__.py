@@ -63,6 +63,7 @@ if TYPE_CHECKING:
         SequentialSampler,
         TokenBudgetSampler,
     )
+    from transfer_queue.utils.utils import get_placement_group
     from transfer_queue.wire.info import ZMQServerInfo
 
 _NAMES = {
@@ -82,6 +83,7 @@ _NAMES = {
     "metadata": "BatchMeta KVBatchMeta",
     "sampler": "BaseSampler GRPOGroupNSampler PrioritySampler RankAwareSampler SeqlenBalancedSampler "
     "SequentialSampler TokenBudgetSampler",
+    "utils.utils": "get_placement_group",
     "wire.info": "ZMQServerInfo",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

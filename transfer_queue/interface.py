@@ -94,8 +94,9 @@ def _attach(conf: configs.Source) -> _Attachment:
             wanted = configs.resolve(conf)
             if started := deployment.start(wanted, detached=False):  # else another process won the race
                 _started.append((os.getpid(), started))
-                atexit.unregister(close)
-                atexit.register(close)  # last, so that it runs before Ray's own shutdown
+                if not started.outlives_process:
+                    atexit.unregister(close)
+                    atexit.register(close)  # last, so that it runs before Ray's own shutdown
                 controller, config = started.endpoint, wanted
 
     from transfer_queue.client.api import TransferQueueClient

@@ -19,6 +19,7 @@ class Down:
     ray_ended: bool = False
     rows: int | None = None  # None if the controller could not say
     bytes: int | None = None
+    leftover_units: int = 0  # of deployments whose controller had gone
 
 
 def down(yes: Yes = False) -> None:
@@ -79,6 +80,7 @@ def _end_on(cluster: "Cluster", result: Down, yes: bool, may_ask: bool) -> None:
 
         if may_ask:
             _confirm_on_ray(result, yes)
+        result.leftover_units += deployment.end_orphans()
         result.ended = deployment.stop(result.name)
         others = set(discovery.names_on_ray()) - {result.name}
     if cluster.ours and not others:
@@ -126,6 +128,8 @@ def _view(result: Down) -> printer.Parts:
         sentence = f"Ended {result.name!r}, with its {printer.amount(result.rows, result.bytes or 0)}."
     else:
         sentence = f"Ended {result.name!r}."
+    if result.leftover_units:
+        sentence += f" Ended {printer.count(result.leftover_units, 'unit')} whose controller had gone."
     if result.ray_ended:
         sentence += " The local Ray has ended."
     yield sentence

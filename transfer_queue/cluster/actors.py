@@ -1,25 +1,27 @@
 """The Ray actors. Ray starts, places, restarts and names them; no data goes through it."""
 
 import contextlib
+import shutil
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
-from ray.util.placement_group import PlacementGroup
 
-from transfer_queue.cluster import discovery, local, services
-from transfer_queue.errors import TimedOut
+from transfer_queue.cluster import discovery, services
+from transfer_queue.cluster.launch import Launch
+from transfer_queue.cluster.starter import Starter
+from transfer_queue.errors import TimedOut, TransferQueueError, Unreachable
+from transfer_queue.storage.server import UnitServer
 from transfer_queue.storage.shelf import UnitSettings
-from transfer_queue.wire.home import Home
-from transfer_queue.wire.info import ZMQServerInfo
+from transfer_queue.wire.home import Home, home_path
+from transfer_queue.wire.info import Endpoint, ZMQServerInfo
+from transfer_queue.wire.threads import supervised
 
 START_SECONDS = 120.0
-
-
-def _home(state_dir: str | None) -> Home:
-    return Home.named(str(ray.get_runtime_context().get_actor_id()), state_dir)
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -38,41 +40,110 @@ class ControllerName:
         handle = discovery.find_actor(discovery.controller_name(self.deployment))
         return handle if handle and self.of(self.deployment, handle) == self else None
 
+    def endpoint(self) -> Endpoint | None:
+        """Likewise. Raises `Unreachable` while it waits to restart."""
+        handle = self.find()
+        if handle is None:
+            return None
+        return discovery.ask_endpoint(handle, timeout=None)
 
-class ControllerActor:
+
+class _ServerActor:
+    """What the controller's actor and a unit's have in common: a folder on their host, and a way to end."""
+
+    def __init__(self, state_dir: str | None) -> None:
+        context = ray.get_runtime_context()
+        self._handle: Any = context.current_actor
+        self._is_restart = bool(context.was_current_actor_reconstructed)
+        self._host: str = ray.util.get_node_ip_address()
+        self._folder = home_path(str(context.get_actor_id()), state_dir)
+        self._home: Home | None = None
+
+    def retire(self) -> None:
+        """Leaves nothing on disk. The caller kills the actor next."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _open_home(self) -> Home:
+        if self._home is None:
+            self._home = Home.claim(self._folder)
+        return self._home
+
+    def _end(self) -> NoReturn:
+        self.retire()
+        ray.kill(self._handle)  # were the process to exit by itself, Ray would restart it
+        while True:
+            time.sleep(_POLL_SECONDS)
+
+
+class ControllerActor(_ServerActor):
     def __init__(
-        self, sampler: Any = None, polling_mode: bool = False, *, config: dict[str, Any] | None = None
+        self,
+        sampler: Any = None,
+        polling_mode: bool = False,
+        *,
+        config: dict[str, Any] | None = None,
+        starter: Starter | None = None,
     ) -> None:
         from transfer_queue.config import resolve
 
-        chosen = {"polling_mode": polling_mode} | ({} if sampler is None else {"sampler": sampler})
+        chosen = {"polling_mode": polling_mode}
+        if sampler is not None:
+            chosen["sampler"] = sampler
         self._config = config or resolve({"controller": chosen})
-        self._home = _home(self._config["controller"]["state_dir"])
-        self._service = services.ControllerService(ray.util.get_node_ip_address(), self._config, self._home)
+        super().__init__(self._config["controller"]["state_dir"])
+        self._starter = starter
+        self._retiring = threading.Lock()
+        self._launch = Launch("the controller", self._check, self._start)
+        self._launch.begin(self._is_restart)
+        if starter is not None:
+            supervised("tq-job-watch", self._watch_job, services.die)
 
     def get_zmq_server_info(self) -> ZMQServerInfo:
-        return ZMQServerInfo(self._service.endpoint)
+        self._end_if_job_has()  # the next job must not attach in the moment before the watch notices
+        return ZMQServerInfo(self._launch.serving().endpoint)
 
     def get_config(self) -> Any:
         from transfer_queue.config import with_server_infos
 
         self.list_partitions()  # so that the roster has arrived
-        return with_server_infos(self._config, self._service.endpoint, self._service.admin.connection.session.roster)
+        service = self._launch.serving()
+        return with_server_infos(self._config, service.endpoint, service.admin.connection.session.roster)
 
     def list_partitions(self) -> list[str]:
-        return [summary.partition for summary in self._service.admin.partitions()]
+        return [summary.partition for summary in self._launch.serving().admin.partitions()]
 
     def clear_partition(self, partition_id: str) -> None:
-        self._service.admin.clear(partition_id)
+        self._launch.serving().admin.clear(partition_id)
 
     def retire(self) -> None:
-        """Tells the clients, and leaves nothing on disk. The caller kills the actor next."""
-        self._service.admin.announce_shutdown()
-        self._service.stop()
-        self._home.close(remove=True)
+        """Also tells the clients."""
+        is_first = self._retiring.acquire(blocking=False)
+        if is_first and (service := self._launch.server):
+            with contextlib.suppress(TransferQueueError):
+                service.admin.announce_shutdown()
+                service.stop()
+        super().retire()
+
+    def _check(self) -> None:
+        if self._is_restart:
+            services.check_journal(self._folder)
+            services.check_ports(self._open_home())
+        self._open_home().check_room()
+
+    def _start(self) -> services.ControllerService:
+        return services.ControllerService(self._host, self._config, self._open_home())
+
+    def _watch_job(self) -> None:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            self._end_if_job_has()
+
+    def _end_if_job_has(self) -> None:
+        if self._starter is not None and self._starter.has_finished():
+            self._end()  # and the units follow
 
 
-class UnitActor:
+class UnitActor(_ServerActor):
     def __init__(
         self,
         storage_unit_size: int | None = None,
@@ -81,33 +152,40 @@ class UnitActor:
         state_dir: str | None = None,
         controller: ControllerName | None = None,
     ) -> None:
-        self._home, self._controller = _home(state_dir), controller
-        self._self = ray.get_runtime_context().current_actor if controller else None
-        settings = settings or UnitSettings(f"unit-{self._home.path.name[:8]}", 0, row_limit=storage_unit_size)
-        self._server = services.start_unit(
-            ray.util.get_node_ip_address(), settings, self._home, self._follow_controller
-        )
+        super().__init__(state_dir)
+        self._controller = controller
+        self._settings = settings or UnitSettings(f"unit-{self._folder.name[:8]}", 0, row_limit=storage_unit_size)
+        self._launch = Launch(self._settings.name, self._check, self._start)
+        self._launch.begin(self._is_restart)
         if controller:
-            threading.Thread(target=self._follow_controller, name="tq-join", daemon=True).start()
+            supervised("tq-join", self._follow_controller, services.die)
 
     def get_zmq_server_info(self) -> ZMQServerInfo:
-        return ZMQServerInfo(self._server.endpoint)
+        return ZMQServerInfo(self._launch.serving().endpoint)
 
     def retire(self) -> None:
-        """Leaves nothing on disk. The caller kills the actor next."""
         self._controller = None
-        self._home.close(remove=True)
+        super().retire()
+
+    def _check(self) -> None:
+        if not self._folder.exists():  # nothing in it is needed, so it is simply made again
+            self._home = None
+        self._open_home().check_room()
+
+    def _start(self) -> UnitServer:
+        return services.start_unit(self._host, self._settings, self._open_home(), self._follow_controller)
 
     def _follow_controller(self) -> None:
         """Waits while the controller starts or restarts, and ends this unit once it is gone for good."""
-        if (followed := self._controller) is None:
-            return
-        with contextlib.suppress(ray.exceptions.ActorDiedError):
-            if controller := followed.find():
-                self._server.join(ray.get(controller.get_zmq_server_info.remote()).endpoint)
+        while followed := self._controller:
+            try:
+                endpoint = followed.endpoint()
+                if endpoint is None:
+                    self._end()
+                self._launch.serving().join(endpoint)
                 return
-        self.retire()
-        ray.kill(self._self)  # type: ignore[arg-type]
+            except (Unreachable, ray.exceptions.RayError):  # one of us is restarting, or Ray's head is away
+                time.sleep(_POLL_SECONDS)
 
 
 # Reserving no CPU lets them start on a cluster that is full.
@@ -128,18 +206,3 @@ def process_zmq_server_info(handlers: Any) -> Any:
         raise TimedOut(
             f"the actors did not start in {START_SECONDS:.0f} s; the cluster's free resources are {free}"
         ) from None
-
-
-def get_placement_group(num_ray_actors: int, num_cpus_per_actor: float = 1) -> PlacementGroup:
-    """A bundle for each actor, spread over the nodes. The actors need no CPU, so it settles for what is free."""
-    local.connect_or_start()
-    free = ray.available_resources().get("CPU", 0)
-    fits = free >= num_ray_actors * num_cpus_per_actor > 0
-    for bundle in [{"CPU": num_cpus_per_actor}] * fits + [{"memory": 1.0}]:
-        group: PlacementGroup = ray.util.placement_group([bundle] * num_ray_actors, strategy="SPREAD")
-        if group.wait(5):
-            return group
-        ray.util.remove_placement_group(group)
-    raise TimedOut(
-        f"{num_ray_actors} bundles could not be placed; the cluster's free resources are {ray.available_resources()}"
-    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import In, NodeAffinitySchedulingStrategy, NodeLabelSchedulingStrategy
 
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import discovery
@@ -21,13 +21,14 @@ from transfer_queue.cluster.actors import (
 )
 from transfer_queue.cluster.discovery import NAMESPACE
 from transfer_queue.cluster.services import unit_settings
+from transfer_queue.cluster.starter import Starter
 from transfer_queue.config import Config, checked, parse_bytes
 from transfer_queue.errors import ConfigError, InvalidRequest, TransferQueueError, Unreachable
 from transfer_queue.wire.info import Endpoint
 from transfer_queue.wire.limits import EXTENT_BYTES
 
 _RETIRE_SECONDS = 5.0
-_SLIVER = 0.0001  # of the required resource, so that any number of units fit
+_UNIT = "TransferQueueStorageUnit"
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Deployment:
     endpoint: Endpoint
     controller: Any
     units: list[Any]
+    outlives_process: bool
 
     def stop(self) -> None:
         # Our own handles may be from before a `ray.shutdown`, and the name may be a later deployment's by now.
@@ -44,15 +46,24 @@ class Deployment:
 
 
 def start(config: Config, detached: bool, nodes: Sequence[str] | None = None) -> Deployment | None:
-    """Returns when it serves; None if the name is taken. `nodes` are the ids of those that may hold units."""
-    name, count = config["name"], checked(config).backend.storage.num_data_storage_units
-    places = _places(config, count, Counter(), nodes)
+    """Returns when it serves; None if the name is taken. `nodes` are the ids of those that may hold units.
+
+    Unless it is `detached`, it ends with this process's job.
+    """
+    name = config["name"]
+    places = _places(config, checked(config).backend.storage.num_data_storage_units, Counter(), nodes)
+    starter = None
+    if not detached:
+        starter = Starter.here()
+    detached = detached or starter is not None
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # beside its journal
-    options = {"name": discovery.controller_name(name), "namespace": NAMESPACE, "scheduling_strategy": here}
     try:
-        controller = TransferQueueController.options(**options, lifetime="detached" if detached else None).remote(
-            config=config
-        )
+        controller = TransferQueueController.options(
+            name=discovery.controller_name(name),
+            namespace=NAMESPACE,
+            lifetime="detached" if detached else None,
+            scheduling_strategy=here,
+        ).remote(config=config, starter=starter)
     except ValueError:
         if discovery.find_actor(discovery.controller_name(name)) is None:
             raise
@@ -62,7 +73,7 @@ def start(config: Config, detached: bool, nodes: Sequence[str] | None = None) ->
         endpoint = process_zmq_server_info(controller).endpoint
         with contextlib.closing(Admin(endpoint)) as admin:
             admin.await_units(list(units), START_SECONDS)
-    return Deployment(name, endpoint, controller, list(units.values()))
+    return Deployment(name, endpoint, controller, list(units.values()), outlives_process=detached)
 
 
 def stop(name: str) -> bool:
@@ -70,6 +81,17 @@ def stop(name: str) -> bool:
     if controller := discovery.find_actor(discovery.controller_name(name)):
         _stop(controller)
     return controller is not None
+
+
+def end_orphans() -> int:
+    """Ends the units whose controller is gone, and counts them. They would end themselves unless they are stuck."""
+    # Units are listed first: a controller is older than its units, so one that is just starting is not missed.
+    units = [name for name in discovery.actor_names() if name.startswith(f"{_UNIT}/")]
+    controllers = _actors([discovery.controller_name(name) for name in discovery.names_on_ray()])
+    prefixes = tuple(_unit_prefix(controller) for controller in controllers)
+    orphans = _actors([name for name in units if not name.startswith(prefixes)])
+    _end(orphans)
+    return len(orphans)
 
 
 def scale(name: str, admin: Admin, count: int, progress: Callable[[str, int], None] = lambda unit, left: None) -> None:
@@ -103,20 +125,45 @@ def _controller(name: str) -> Any:
     return controller
 
 
+def _actors(names: list[str]) -> list[Any]:
+    """Those that are still alive."""
+    return [actor for name in names if (actor := discovery.find_actor(name))]
+
+
 def _unit_prefix(controller: Any) -> str:
-    return f"TransferQueueStorageUnit/{controller._actor_id.hex()[:12]}/"
+    return f"{_UNIT}/{controller._actor_id.hex()[:12]}/"
 
 
 def _unit_actor_names(controller: Any) -> list[str]:
     return [name for name in discovery.actor_names() if name.startswith(_unit_prefix(controller))]
 
 
+def _nodes_with(resource: str | None) -> list[dict[str, Any]]:
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    if resource is None:
+        return alive
+    return [node for node in alive if node["Resources"].get(resource)]
+
+
+def _strategy(node_id: str, resource: str | None) -> Any:
+    """Puts a unit on this node or, if that dies, on another that has the resource.
+
+    The unit does not ask for the resource itself: the least share of a GPU would keep a job from having it whole.
+    """
+    if resource is None:
+        return NodeAffinitySchedulingStrategy(node_id, soft=True)
+    nodes = _nodes_with(resource)
+    # Ray labels each node with its id, under a name that differs between releases.
+    label = next(name for name, value in nodes[0]["Labels"].items() if value == nodes[0]["NodeID"])
+    suitable = In(*(node["NodeID"] for node in nodes))
+    return NodeLabelSchedulingStrategy(hard={label: suitable}, soft={label: In(node_id)})
+
+
 def _places(config: Config, count: int, held: Counter[str], allowed: Sequence[str] | None) -> list[str]:
     """A node for each new unit. `held` counts the units that each host has already."""
     storage, here = checked(config).backend.storage, ray.get_runtime_context().get_node_id()
     resource = storage.required_node_resource
-    nodes = [node for node in ray.nodes() if node["Alive"] and (allowed is None or node["NodeID"] in allowed)]
-    nodes = [node for node in nodes if resource is None or node["Resources"].get(resource)]
+    nodes = [node for node in _nodes_with(resource) if allowed is None or node["NodeID"] in allowed]
     if not nodes:
         raise ConfigError(f"no Ray node has the resource {resource!r}, which required_node_resource asks for")
     places: list[str] = []
@@ -146,8 +193,7 @@ def _launch(
             namespace=NAMESPACE,
             lifetime="detached" if detached else None,
             memory=1,  # with a soft affinity, Ray places an actor that asks for nothing at random
-            resources={resource: _SLIVER} if resource else None,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),  # if the node dies, another will do
+            scheduling_strategy=_strategy(node, resource),
         ).remote(settings=unit_settings(config, unit), state_dir=config["controller"]["state_dir"], controller=followed)
         actors.append(units[unit])
     process_zmq_server_info({"controller": controller, **units})
@@ -170,7 +216,7 @@ def _killing_on_failure(actors: list[Any]) -> Iterator[list[Any]]:
 
 def _stop(controller: Any) -> None:
     # Units first, or they would go looking for their controller.
-    _end(list(filter(None, map(discovery.find_actor, _unit_actor_names(controller)))), [controller])
+    _end(_actors(_unit_actor_names(controller)), [controller])
 
 
 def _end(*stages: list[Any]) -> None:

@@ -1,22 +1,28 @@
 """The Prometheus endpoint. It serves counts and names only, with a bounded number of labels."""
 
-import errno
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from transfer_queue.client.admin import Admin
-from transfer_queue.errors import ConfigError
+from transfer_queue.cluster.scrapes import ScrapeServer, response
+from transfer_queue.errors import ConfigError, TransferQueueError
 from transfer_queue.wire import reports as r
 from transfer_queue.wire.home import Home
 from transfer_queue.wire.info import join_address
+from transfer_queue.wire.server import listen_tcp
+from transfer_queue.wire.threads import supervised
 
 MOST_PARTITIONS = 20  # the largest; the totals cover the rest
 MOST_TASKS = 8
 _LABEL_LENGTH = 100
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def _gauge(name: str, text: str, labels: list[str], samples: Iterable[tuple[list[str], float]]) -> Metric:
@@ -82,21 +88,33 @@ def _partition_metrics(partitions: list[r.PartitionSummary]) -> Iterator[Metric]
 
 
 class MetricsEndpoint(Collector):
-    def __init__(self, admin: Admin, host: str, port: int, home: Home) -> None:
+    def __init__(
+        self, admin: Admin, host: str, port: int, home: Home, on_crash: Callable[[BaseException], None]
+    ) -> None:
         self._admin = admin
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        # After a restart it takes the port that it had, where Prometheus still looks.
-        for wanted in dict.fromkeys([port or home.load("metrics-port", int) or 0, port]):
+        self._log = home.log
+        self._stopped = threading.Event()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+        earlier_port = home.load("metrics-port", int)
+        self._listener: socket.socket | None = None
+        if earlier_port is None:
             try:
-                self._server = start_http_server(wanted, host, registry)[0]
-                break
+                self._listener = listen_tcp(host, port)
             except OSError as error:
-                if error.errno != errno.EADDRINUSE or wanted == port:
-                    raise ConfigError(f"metrics.port {port} can't be used: {error}") from error
-        home.save("metrics-port", self._server.server_port)
-        self.address = join_address(host, self._server.server_port)
+                raise ConfigError(f"metrics.port {port} can't be used: {error}") from error
+            port = self._listener.getsockname()[1]
+            home.save("metrics-port", port)
+        else:
+            port = earlier_port  # Prometheus still looks there
+            with contextlib.suppress(OSError):
+                self._listener = listen_tcp(host, port)
+        self._host = host
+        self._port = port
+        self.address = join_address(host, port)
+        supervised("tq-metrics", self._serve, on_crash)
 
     def collect(self) -> Iterator[Metric]:
         status = self._admin.status()
@@ -105,5 +123,21 @@ class MetricsEndpoint(Collector):
         yield from _partition_metrics(self._admin.partitions())
 
     def stop(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        self._stopped.set()
+
+    def _serve(self) -> None:
+        """A restarted controller serves its rows while the metrics wait for their port."""
+        if self._listener is None:
+            self._log.warning("the metrics wait for their port, %d, which another program has taken", self._port)
+        while self._listener is None:
+            if self._stopped.wait(0.5):
+                return
+            with contextlib.suppress(OSError):
+                self._listener = listen_tcp(self._host, self._port)
+        ScrapeServer(self._listener, self._respond).serve_until(self._stopped.is_set)
+
+    def _respond(self) -> bytes:
+        try:
+            return response("200 OK", _CONTENT_TYPE, generate_latest(self._registry))
+        except (TransferQueueError, OSError) as error:
+            return response("503 Service Unavailable", _CONTENT_TYPE, f"{error}\n".encode())

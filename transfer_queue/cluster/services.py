@@ -2,16 +2,17 @@
 
 import gc
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
 from transfer_queue.storage.server import UnitServer
 from transfer_queue.storage.shelf import UnitSettings
-from transfer_queue.wire.home import Home
+from transfer_queue.wire.home import Home, temporary_folder
+from transfer_queue.wire.info import Endpoint
+from transfer_queue.wire.server import listen_tcp
 
 if TYPE_CHECKING:
     from transfer_queue.config import Config
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
 MEMORY_SHARE = 0.4
 
 
-def _die() -> None:
-    os._exit(1)  # whoever started this process starts it again
+def die(error: BaseException | None = None) -> NoReturn:
+    """Ends a server whose thread has failed. Whoever started this process starts it again."""
+    os._exit(1)
 
 
 def default_budget() -> int:
@@ -53,11 +55,31 @@ def start_unit(
 ) -> UnitServer:
     settings.budget = settings.budget or default_budget()
     if settings.spill_path == "":
-        settings.spill_path = tempfile.gettempdir()
+        settings.spill_path = str(temporary_folder())
     server = UnitServer(host, settings, home, on_orphaned)
-    server.start(_die)
+    server.start(die)
     gc.freeze()
     return server
+
+
+def check_journal(folder: Path) -> None:
+    """Call it before a controller's restart. Without these files it would come back as a new, empty store."""
+    for name in ("snapshot", "endpoint"):
+        if not (folder / name).exists():
+            raise FileNotFoundError(
+                f"its journal is gone from {folder}; put that back, or end the deployment and load a checkpoint"
+            )
+
+
+def check_ports(home: Home) -> None:
+    """A restarted controller needs the ports at which its clients know it."""
+    endpoint = home.load("endpoint", Endpoint)
+    assert endpoint is not None
+    for port in (endpoint.port, endpoint.stream):
+        try:
+            listen_tcp(endpoint.host, port).close()
+        except OSError as error:
+            raise OSError(f"its port {port} can't be used: {os.strerror(error.errno or 0)}") from None
 
 
 class ControllerService:
@@ -82,14 +104,15 @@ class ControllerService:
             config=published(config),
         )
         self.server = ControllerServer(host, settings, home)
-        self.server.start(_die)
+        self.server.start(die)
         self.endpoint = self.server.endpoint
         self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")
         self._parts: list[Any] = [Mover(self.admin.connection, home.log)]
         if typed.metrics.enabled:
             from transfer_queue.cluster.metrics import MetricsEndpoint
 
-            self._parts.append(metrics := MetricsEndpoint(self.admin, host, typed.metrics.port, home))
+            metrics = MetricsEndpoint(self.admin, host, typed.metrics.port, home, die)
+            self._parts.append(metrics)
             self.server.metrics_endpoint = metrics.address
         gc.freeze()  # keeps collections short
 

@@ -50,6 +50,11 @@ class Standalone:
 
     def start(self, name: str) -> Endpoint:
         """Starts the controller or a unit: again, or for the first time."""
+        if name == "controller" and hasattr(self, "endpoint"):
+            try:
+                services.check_journal(self.folder(name))
+            except FileNotFoundError as error:
+                raise TransferQueueError(f"the controller can't restart: {error}") from None
         process = self._spawn(name)
         assert process.stdout
         try:

@@ -16,6 +16,20 @@ import msgspec
 T = TypeVar("T")
 _ABANDONED_SECONDS = 3600
 _LOG_BYTES = 1 << 20
+_LEAST_ROOM = 64 << 10
+
+
+def temporary_folder() -> Path:
+    """The same at every start. `tempfile.gettempdir` would quietly choose another while this one's disk is full."""
+    for variable in ("TMPDIR", "TEMP", "TMP"):
+        if folder := os.environ.get(variable):
+            return Path(folder)
+    return Path("/tmp")
+
+
+def home_path(name: str, parent: str | None) -> Path:
+    """Where a server's home is, among this user's others."""
+    return Path(parent or temporary_folder()).expanduser() / f"transfer-queue-{os.getuid()}" / name
 
 
 def replace_file(path: Path, data: bytes) -> None:
@@ -41,14 +55,14 @@ class Home:
         self.log.addHandler(self._handler)
 
     @classmethod
-    def named(cls, name: str, parent: str | None = None) -> "Home":
-        """A home in this user's scratch folder, from which those of long-dead servers are removed."""
-        root = Path(parent or tempfile.gettempdir()).expanduser() / f"transfer-queue-{os.getuid()}"
+    def claim(cls, path: Path) -> "Home":
+        """Opens the home at a `home_path`, and removes those of long-dead servers beside it."""
+        root = path.parent
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = root.lstat()
         if status.st_uid != os.getuid() or status.st_mode & 0o077:
             raise PermissionError(f"{root} must be a folder that only this user can open")
-        home = cls(root / name)
+        home = cls(path)
         for other in root.iterdir():
             _remove_if_abandoned(other)
         return home
@@ -59,6 +73,14 @@ class Home:
 
     def save(self, name: str, value: object) -> None:
         replace_file(self.path / name, msgspec.msgpack.encode(value))
+
+    def check_room(self) -> None:
+        """Raises an OSError that names the folder, unless it can be written to."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as probe:
+                probe.write(bytes(_LEAST_ROOM))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
 
     def touch(self) -> None:
         """Shows that the folder is in use, even across the gap of a restart."""

@@ -1,0 +1,72 @@
+"""Starting the server in an actor, for the first time or after its process died.
+
+Ray gives an actor up for good if its constructor raises. That suits a first start, whose caller wants the cause at
+once. After a restart there are rows to lose, so the constructor returns and a thread waits for the cause to pass.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from transfer_queue.cluster.services import die
+from transfer_queue.errors import Unreachable
+from transfer_queue.wire.threads import supervised
+
+Server = TypeVar("Server")
+
+_CHECK_SECONDS = 0.5
+_PAUSE_AFTER_FAILURE = 5.0
+_log = logging.getLogger("transfer_queue")
+
+
+class Launch(Generic[Server]):
+    def __init__(self, what: str, check: Callable[[], None], start: Callable[[], Server]) -> None:
+        """`check` raises an OSError while `start` can't succeed. It is called again and again, so must not leak."""
+        self._what = what
+        self._check = check
+        self._start = start
+        self._has_news = threading.Event()  # set while it serves, or has a reason not to
+        self._reason = ""
+        self.server: Server | None = None
+
+    def begin(self, is_restart: bool) -> None:
+        if is_restart:
+            supervised("tq-restart", self._restart, self._try_in_new_process)
+            return
+        self._check()
+        self.server = self._start()
+        self._has_news.set()
+
+    def serving(self) -> Server:
+        """Raises `Unreachable`, with the reason, while the server waits to start."""
+        self._has_news.wait()
+        if self.server is None:
+            raise Unreachable(self._reason)
+        return self.server
+
+    def _restart(self) -> None:
+        while True:
+            try:
+                self._check()
+                break
+            except OSError as error:
+                self._explain(error)
+            time.sleep(_CHECK_SECONDS)
+        self._has_news.clear()
+        self.server = self._start()
+        self._has_news.set()
+
+    def _try_in_new_process(self, error: BaseException) -> None:
+        """A start that failed part-way may hold ports and files."""
+        self._explain(error)
+        time.sleep(_PAUSE_AFTER_FAILURE)
+        die()
+
+    def _explain(self, error: BaseException) -> None:
+        reason = f"{self._what} has restarted, and waits until it can serve: {error}"
+        if reason != self._reason:
+            _log.warning(reason)  # Ray shows it in the job's output; the server's own log may be on the full disk
+        self._reason = reason
+        self._has_news.set()

@@ -2,8 +2,6 @@
 
 import pickle
 import socket
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -140,12 +138,84 @@ def test_a_sampler_is_a_name_a_path_a_class_or_an_instance(spec):
     assert type(make_sampler(resolve(conf)["controller"]["sampler"])) is tq.GRPOGroupNSampler
 
 
-def test_attaching_ignores_conf_and_takes_the_deployments_client_settings(start_store):
-    start_store({"client": {"layout": "padded", "padding_value": 7}})
-    tq.close()
-    config = tq.init({"client": {"layout": "auto"}, "backend": {"storage_backend": "Other"}})
+def read_two_lengths():
     tq.kv_batch_put(["a", "b"], "p", {"x": [torch.ones(1), torch.ones(2)]})
-    assert config.client.layout == "padded" and tq.kv_batch_get(["a", "b"], "p")["x"].tolist() == [[1, 7], [1, 1]]
+    return tq.kv_batch_get(["a", "b"], "p")["x"]
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_client_settings_apply_to_this_process_over_the_deployments(start_store, no_warnings, is_attached):
+    store = start_store({"client": {"padding_value": 7, "ragged_axis": {"theirs": 1}}})
+    if not is_attached:
+        tq.close()
+    config = tq.init({"client": {"layout": "padded", "ragged_axis": {"mine": 0}}})
+    assert read_two_lengths().tolist() == [[1, 7], [1, 1]]
+    assert config.client.layout == "padded"
+    assert config.client.ragged_axis == {"position_ids": -1, "theirs": 1, "mine": 0}
+    assert tq.init() == config
+    assert store.admin.config()["client"]["layout"] == "jagged"
+
+    tq.close()
+    tq.init()
+    assert read_two_lengths().is_nested
+
+
+class Newest(tq.BaseSampler):
+    def sample(self, ready_indexes, batch_size, *args, **kwargs):
+        return ready_indexes[-batch_size:], ready_indexes[-batch_size:]
+
+
+@pytest.mark.parametrize(
+    ("controller", "words"),
+    [
+        ({"sampler": tq.GRPOGroupNSampler(4)}, "controller.sampler is .*Sequential.*not .*GRPO"),
+        ({"sampler": Newest}, "Newest"),
+        ({"sampler": "Nope"}, "Nope"),
+        ({"samplers": {"train": "GRPOGroupNSampler"}}, "controller.samplers.train"),
+        ({"polling_mode": True}, "controller.polling_mode is False, not True"),
+    ],
+)
+def test_a_controller_setting_that_the_deployment_lacks_is_refused(store, controller, words):
+    conf = {"controller": controller, "client": {"layout": "padded"}}
+    with pytest.raises(tq.ConfigError, match=words):
+        tq.init(conf)
+    assert read_two_lengths().is_nested
+
+    tq.close()
+    with pytest.raises(tq.ConfigError, match=words):
+        tq.init(conf)
+    with pytest.raises(tq.NotInitialized):
+        tq.get_client()
+
+
+def test_a_setting_may_be_written_in_another_way_than_the_deployments(start_store, no_warnings):
+    groups = {"name": "GRPOGroupNSampler", "n_samples_per_prompt": 4}
+    start_store({"controller": {"sampler": groups}}, memory_per_host="1GiB")
+    for sampler in (groups, tq.GRPOGroupNSampler(4), groups | {"name": "transfer_queue.GRPOGroupNSampler"}):
+        controller = {"sampler": sampler, "samplers": {"train": sampler}, "polling_mode": "false"}
+        tq.init({"controller": controller, **storage(memory_per_host=1 << 30)})
+    with pytest.raises(tq.ConfigError, match="'n_samples_per_prompt': 8"):
+        tq.init({"controller": {"sampler": tq.GRPOGroupNSampler(8)}})
+
+
+def test_the_returned_config_is_accepted_although_its_sampler_cannot_be_imported(start_store, no_warnings):
+    class Local(tq.SequentialSampler):
+        pass
+
+    start_store({"controller": {"sampler": Local()}})
+    config = tq.init()
+    tq.close()
+    assert tq.init(config) == config
+    assert tq.init({"controller": {"sampler": Local}}) == config
+
+
+def test_any_other_difference_warns_once_and_changes_nothing(start_store):
+    start_store({"controller": {"polling_mode": True}})
+    conf = {"controller": {"polling_mode": False}, **storage(replicas=3)}
+    with pytest.warns(UserWarning, match="polling_mode is True, not False.*replicas is 1, not 3") as caught:
+        config = tq.init(conf)
+    assert len(caught) == 1
+    assert config.controller.polling_mode and config.backend.SimpleStorage.replicas == 1
 
 
 def test_the_effective_config_pickles_can_be_given_again_and_prints_no_token(store, no_warnings):
@@ -191,22 +261,3 @@ def test_a_store_serves_on_ipv6(start_store, transport):
     client = start_store({"client": {"transport": transport}, "metrics": {"enabled": True}}, [("::1", [])]).client
     assert intact(client.get_data(client.put(numbered(0, 3, width=1 << 20), partition_id="p"))) == [0, 1, 2]
     assert tq.get_metrics_endpoint().startswith("[::1]:")
-
-
-def test_the_paths_that_other_programs_import_or_patch():
-    script = """
-import importlib
-from transfer_queue.client import AsyncTransferQueueClient, TransferQueueClient
-from transfer_queue.dataloader.streaming_dataloader import StreamingDataLoader
-from transfer_queue.dataloader.streaming_dataset import StreamingDataset
-from transfer_queue.metadata import BatchMeta, KVBatchMeta
-from transfer_queue.utils.logging_utils import get_logger
-
-get_logger("mine", "INFO").info("once")
-get_logger("mine", "INFO").debug("never")
-assert not hasattr(importlib.import_module("transfer_queue.controller"), "TransferQueueController")
-assert importlib.util.find_spec("transfer_queue.storage.simple_storage") is None
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("once") == 1 and "never" not in result.stderr

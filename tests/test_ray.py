@@ -22,12 +22,11 @@ from support import eventually, intact, numbered
 
 import transfer_queue as tq
 from transfer_queue.cluster import discovery
-from transfer_queue.utils.utils import get_placement_group
 
 ONE_UNIT = {"backend": {"SimpleStorage": {"num_data_storage_units": 1}}}
 HEAD = """
 import sys, ray
-head = ray.init(num_cpus=2, resources={"store": 1}, include_dashboard=False, object_store_memory=80 << 20)
+head = ray.init(num_cpus=2, num_gpus=1, resources={"store": 1}, include_dashboard=False, object_store_memory=80 << 20)
 print(head.address_info["address"], flush=True)
 sys.stdin.read()
 """
@@ -63,6 +62,20 @@ def cluster(address):
     yield address
     tq.close()
     eventually(lambda: not discovery.actor_names())
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def fill(disk):
+    with pytest.raises(OSError, match="No space"):
+        (disk / "filler").write_bytes(bytes(8 << 20))
+    return disk / "filler"
 
 
 def named_controller():
@@ -173,6 +186,123 @@ def test_a_killed_controller_and_a_killed_unit_come_back_by_themselves(cluster):
         tq.kv_batch_get("k", "p")
 
 
+def test_required_node_resource_leaves_all_of_it_to_the_job(cluster):
+    tq.init({"backend": {"SimpleStorage": {"required_node_resource": "store"}}})
+    group = ray.util.placement_group([{"store": 1, "GPU": 1}])
+    assert group.wait(30)
+    ray.util.remove_placement_group(group)
+    tq.close()
+
+    tq.init({"backend": {"SimpleStorage": {"required_node_resource": "GPU"}}})
+    assert serves()
+
+
+def test_a_first_start_on_a_full_disk_fails_with_that_cause(cluster, small_disk):
+    fill(small_disk)
+    with pytest.raises(tq.TransferQueueError, match="No space left"):
+        tq.init({"controller": {"state_dir": str(small_disk)}})
+
+
+def reason_for_waiting(actor):
+    try:
+        ray.get(actor.get_zmq_server_info.remote(), timeout=60)
+    except tq.Unreachable as error:
+        return str(error)
+
+
+@contextlib.contextmanager
+def disk_full(disk, endpoint):
+    filler = fill(disk)
+    os.kill(endpoint.pid, signal.SIGKILL)
+    yield "No space left on device"
+    filler.unlink()
+
+
+@contextlib.contextmanager
+def journal_moved(disk, endpoint):
+    folder = next(disk.glob("*/*/snapshot")).parent
+    folder.rename(disk / "moved")
+    os.kill(endpoint.pid, signal.SIGKILL)
+    yield f"its journal is gone from {folder}"
+    (disk / "moved").rename(folder)
+
+
+@contextlib.contextmanager
+def port_taken(disk, endpoint):
+    def take():
+        with contextlib.suppress(OSError):
+            return socket.create_server(endpoint.stream_address)
+
+    os.kill(endpoint.pid, signal.SIGKILL)
+    with eventually(take):
+        yield f"its port {endpoint.stream} can't be used"
+
+
+@pytest.mark.parametrize("obstacle", [disk_full, journal_moved, port_taken])
+def test_a_restarted_controller_waits_says_why_and_comes_back_whole(cluster, small_disk, obstacle):
+    config = tq.init({**ONE_UNIT, "controller": {"state_dir": str(small_disk)}})
+    assert serves()
+    with obstacle(small_disk, config.controller.zmq_info.endpoint) as reason:
+        assert reason in eventually(lambda: reason_for_waiting(named_controller()))
+    assert intact(tq.kv_batch_get("k", "p")) == [3]
+
+
+def test_a_restarted_unit_waits_for_room_on_its_disk(cluster, small_disk):
+    config = tq.init({**ONE_UNIT, "controller": {"state_dir": str(small_disk)}})
+    (unit,) = [discovery.find_actor(name) for name in discovery.actor_names() if name.endswith("unit-0")]
+    with disk_full(small_disk, config.backend.SimpleStorage.zmq_info["unit-0"].endpoint) as reason:
+        assert reason in eventually(lambda: reason_for_waiting(unit))
+    assert serves()
+
+
+def test_a_restarted_controller_keeps_to_the_temporary_folder_although_that_is_full(cluster, small_disk):
+    controller = tq.TransferQueueController.options(runtime_env={"env_vars": {"TMPDIR": str(small_disk)}}).remote()
+    before = tq.process_zmq_server_info(controller).endpoint
+    with disk_full(small_disk, before):
+        assert str(small_disk) in eventually(lambda: reason_for_waiting(controller))
+    eventually(lambda: not reason_for_waiting(controller))
+    assert tq.process_zmq_server_info(controller).endpoint.token == before.token
+    ray.kill(controller)
+
+
+STARTED_BY_A_WORKER = """
+import os, sys, ray, transfer_queue as tq
+
+def start():
+    tq.init({"backend": {"SimpleStorage": {"num_data_storage_units": 1}}})
+    tq.kv_put("k", "p", {"x": 1})
+    return os.getpid()
+
+@ray.remote(num_cpus=0)
+class Worker:
+    def start(self):
+        return start()
+
+ray.init(log_to_driver=False)
+if os.environ["STARTER"] == "task":
+    pid = ray.get(ray.remote(max_calls=1)(start).remote())
+else:
+    worker = Worker.remote()
+    pid = ray.get(worker.start.remote())
+    if os.environ["STARTER"] == "killed actor":
+        os.kill(pid, 9)
+    del worker
+print(pid, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("starter", ["killed actor", "finished actor", "task"])
+def test_a_deployment_outlives_the_worker_that_started_it_and_ends_with_the_job(cluster, starter):
+    with program(STARTED_BY_A_WORKER, RAY_ADDRESS=cluster, STARTER=starter) as job:
+        assert all_gone([int(job.stdout.readline())])
+        # A restart shows that Ray has not given the controller up.
+        os.kill(server_pids(tq.init())[0], signal.SIGKILL)
+        assert tq.kv_batch_get("k", "p", timeout=30)["x"][0] == 1
+        pids = server_pids(tq.init())
+    assert all_gone(pids)
+
+
 RACER = """
 import os, sys, ray, transfer_queue as tq
 
@@ -205,7 +335,7 @@ def test_racing_programs_get_one_deployment_which_ends_with_its_job(cluster):
 
 @pytest.mark.filterwarnings("ignore:placement_group.*:DeprecationWarning")
 def test_hand_wired_units_add_up_their_sizes_for_any_number_of_clients(cluster):
-    group = get_placement_group(2, num_cpus_per_actor=1)
+    group = tq.get_placement_group(2, num_cpus_per_actor=1)
     units = {
         n: tq.SimpleStorageUnit.options(placement_group=group, placement_group_bundle_index=n).remote(2) for n in (0, 1)
     }

@@ -89,13 +89,10 @@ def packaged() -> Config:
 
 def resolve(conf: Source = None) -> Config:
     """The defaults with these settings merged over them, checked."""
-    given = _plain(conf)
-    config = _merge(copy.deepcopy(packaged()), given | {"name": name_of(given)}, "")
+    config = merged(conf)
     if (backend := config["backend"]["storage_backend"]) != "SimpleStorage":
         raise ConfigError(f"backend.storage_backend is {backend!r}, but the only backend is SimpleStorage")
-    _adopt_types(config, typed := checked(config))
-    storage = typed.backend.storage
-    _adopt_types(config["client"], _convert(config["client"] | {"replicas": 1}, ClientSettings, "client."))
+    storage = checked(config).backend.storage
     if storage.replicas > storage.num_data_storage_units:
         raise ConfigError(f"{storage.replicas} replicas need that many units, not {storage.num_data_storage_units}")
     if storage.memory_per_host is not None:
@@ -105,8 +102,17 @@ def resolve(conf: Source = None) -> Config:
     return config
 
 
+def merged(conf: Source) -> Config:
+    """Like `resolve`, but it checks only each setting's name and type, and not that a store can start with them."""
+    given = plain(conf)
+    config = _merge(copy.deepcopy(packaged()), given | {"name": name_of(given)}, "")
+    _adopt_types(config, checked(config))
+    _adopt_types(config["client"], _convert(config["client"] | {"replicas": 1}, ClientSettings, "client."))
+    return config
+
+
 def name_of(conf: Source = None, current: str | None = None) -> str:
-    given = conf.get("name") if isinstance(conf, Mapping) else _plain(conf).get("name")
+    given = conf.get("name") if isinstance(conf, Mapping) else plain(conf).get("name")
     return str(given or current or os.environ.get("TQCTL_NAME") or packaged()["name"])
 
 
@@ -132,14 +138,15 @@ def _adopt_types(settings: Config, typed: Struct) -> None:
 
 def with_server_infos(config: Config, controller: Endpoint, roster: Mapping[int, Member]) -> DictConfig:
     """The effective config, from which a StreamingDataset or a client can be built."""
-    config = _plain(config)
+    config = plain(config)
     config["controller"]["zmq_info"] = ZMQServerInfo(controller)
     units = {member.endpoint.name: ZMQServerInfo(member.endpoint) for member in roster.values()}
     config["backend"]["SimpleStorage"]["zmq_info"] = dict(sorted(units.items()))
     return OmegaConf.create(config, flags={"allow_objects": True})
 
 
-def _plain(conf: Source) -> Config:
+def plain(conf: Source) -> Config:
+    """Just the settings that were given, as nested dicts."""
     try:
         if isinstance(conf, str | os.PathLike):
             conf = _load(Path(conf))
@@ -150,7 +157,7 @@ def _plain(conf: Source) -> Config:
     if conf is not None and not isinstance(conf, Mapping):
         raise ConfigError(f"settings are a DictConfig, a dict or the path of a YAML file, not {type(conf).__name__}")
     given: Mapping[Any, Any] = conf or {}
-    return {key: _plain(value) if isinstance(value, Mapping) else value for key, value in given.items()}
+    return {key: plain(value) if isinstance(value, Mapping) else value for key, value in given.items()}
 
 
 def _load(path: Path) -> DictConfig:
@@ -163,7 +170,8 @@ def _load(path: Path) -> DictConfig:
 
 def _interpolated(conf: DictConfig, defaults: Any) -> Config:
     """A key that has no effect here, as in another backend's block, need not have a value."""
-    known, plain = defaults if isinstance(defaults, dict) else {}, dict[Any, Any]()
+    known = defaults if isinstance(defaults, dict) else {}
+    values: dict[Any, Any] = {}
     for key in conf:
         try:
             value = conf[key]
@@ -172,8 +180,8 @@ def _interpolated(conf: DictConfig, defaults: Any) -> Config:
             if key in known:
                 raise
             value = None
-        plain[key] = _interpolated(value, known.get(key)) if isinstance(value, DictConfig) else value
-    return plain
+        values[key] = _interpolated(value, known.get(key)) if isinstance(value, DictConfig) else value
+    return values
 
 
 def _merge(defaults: Config, given: Mapping[str, Any], prefix: str) -> Config:

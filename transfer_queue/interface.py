@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
+from transfer_queue import attaching
 from transfer_queue import config as configs
 from transfer_queue.client import checkpoint
 from transfer_queue.client.admin import Admin
@@ -48,18 +49,28 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def init(conf: configs.Source = None) -> DictConfig:
-    """Attaches to the deployment, ignoring `conf`, or else starts it. Returns the effective config."""
+    """Attaches to the deployment, or else starts it. Returns the effective config.
+
+    When it attaches, `client.*` applies to this process, and the other settings are compared with the deployment's.
+    """
     global _attached
     with _lock:
-        if _attached is None or not _still_serves(_attached, conf):
-            if _attached is not None:
-                _attached.client.close()
+        if _attached is not None and not _still_serves(_attached, conf):
+            _attached.client.close()
             _attached = None
+        if _attached is None:
             _attached = _attach(conf)
-        client = _attached.client
-        return configs.with_server_infos(
-            _attached.config, client.controller_info.endpoint, client.connection.session.roster
-        )
+        else:
+            _apply(conf, _attached)
+        connection = _attached.client.connection
+        return configs.with_server_infos(_attached.config, connection.controller, connection.session.roster)
+
+
+def _apply(conf: configs.Source, attached: _Attachment) -> None:
+    connection = attached.client.connection
+    if chosen := attaching.reconcile(conf, attached.config):
+        connection.override(chosen)
+        attached.config = attached.config | {"client": attached.config["client"] | chosen}
 
 
 def _still_serves(attached: _Attachment, conf: configs.Source) -> bool:
@@ -79,7 +90,8 @@ def _still_serves(attached: _Attachment, conf: configs.Source) -> bool:
 
 
 def _attach(conf: configs.Source) -> _Attachment:
-    name, config = configs.name_of(conf), None
+    name = configs.name_of(conf)
+    config = None  # unless this call starts the deployment
     controller = _inherited.get(name)
     if controller is None or not discovery.answers(controller):
         controller = None if discovery.is_on_ray() else discovery.find_recorded(name)
@@ -103,8 +115,15 @@ def _attach(conf: configs.Source) -> _Attachment:
 
     client = TransferQueueClient(f"client-{os.getpid()}", ZMQServerInfo(controller))
     del client.connection.overrides["layout"]
-    Admin.of(client.connection).await_units([])
-    return _Attachment(client, config or client.connection.session.config, on_ray)
+    try:
+        Admin.of(client.connection).await_units([])
+        attached = _Attachment(client, config or client.connection.session.config, on_ray)
+        if config is None:
+            _apply(conf, attached)
+    except BaseException:
+        client.close()
+        raise
+    return attached
 
 
 def close() -> None:

@@ -15,8 +15,10 @@ import time
 COMMAND = [sys.executable, "-m", "tqctl"]
 
 
-def tqctl(*arguments, code=0, stdin="", env=None):
-    command, env = [*COMMAND, *map(str, arguments)], os.environ | (env or {})
+def tqctl(*arguments, code=0, stdin="", env=None, prefix=()):
+    """`prefix` is what runs a command on another host."""
+    command = [*prefix, *COMMAND, *map(str, arguments)]
+    env = os.environ | (env or {})
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=env, timeout=150)
     assert done.returncode == code, done.stdout + done.stderr
     return done

@@ -1,8 +1,10 @@
 """The commands that need Ray."""
 
 import contextlib
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,9 @@ import pytest
 from shell import COMMAND, error, result, tqctl
 from support import eventually
 
+from transfer_queue import Admin
 from transfer_queue.cluster import discovery, local
+from transfer_queue.cluster.standalone import Standalone
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 
@@ -50,9 +54,8 @@ def assert_nothing_is_left(before=()):
 
 
 def python(code, prefix=(), env=None):
-    return subprocess.run(
-        [*prefix, sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | (env or {})
-    )
+    command = [*prefix, sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=120)
 
 
 @pytest.fixture(autouse=True)
@@ -67,12 +70,15 @@ def test_a_local_deployment_from_racing_ups_to_down(testnet, tmp_path, monkeypat
     with ThreadPoolExecutor() as pool:
         ups = list(pool.map(lambda _: result("up", "--units", 1), range(3)))
     assert sorted(up["started"] for up in ups) == [False, False, True] and len(named("raylet")) == 1
+    ((variable, value),) = ups[0]["environment"].items()
+    assert f"export {variable}={value}" in tqctl("up").stdout
     assert "metrics.enabled is false, not true" in error("up", "--units", 1, "metrics.enabled=true", code=1)
 
     tqctl("put", "p", "--synthetic", 3000)
     before = result("get", "p", "--field", "reward")
     listing = "import transfer_queue as tq; tq.init(); print(len(tq.kv_list('p')['p']))"
     assert python(listing).stdout == python(f"import ray; ray.init(address='auto'); {listing}").stdout == "3000\n"
+    assert python(f"import ray; ray.init(); {listing}", env=ups[0]["environment"]).stdout == "3000\n"
 
     # From the other host, Ray wants its token, and the store does not listen.
     (host, _), (_, on_other_host) = testnet
@@ -82,6 +88,9 @@ def test_a_local_deployment_from_racing_ups_to_down(testnet, tmp_path, monkeypat
     assert (
         "Refused" in python(f"import socket; socket.create_connection(('{host}', {store_port}))", on_other_host).stderr
     )
+
+    for command in ("down", "--yes"), ("up",), ("status",):
+        assert "started on another host" in error(*command, code=3, prefix=on_other_host)
 
     assert result("scale", 3)["added"] == ["unit-1", "unit-2"]
     assert result("drain", "unit-0")["units"] == ["unit-1", "unit-2"]
@@ -136,6 +145,7 @@ print(list(tq.kv_list("p")["p"]))
         assert "1 row" in done.stdout and done.stderr == ""
         assert [listed["rows"] for listed in result("ls")["deployments"]] == [1]
         assert not result("up")["started"] and result("status")["rows"] == 1
+        assert f"pid {process.pid}" in error("down", code=2)
         assert process.communicate("\n")[0].endswith("['k']\n")
     error("status", code=3)
 
@@ -161,3 +171,120 @@ def test_up_spreads_over_a_running_cluster_and_down_leaves_it_running(testnet, m
     assert result("down").items() >= {"ended": True, "ray_ended": False}.items()
     eventually(lambda: not any(map(is_alive, actors)))
     assert len(named("raylet")) == 2
+
+
+def test_init_starts_afresh_after_the_ray_that_up_started_has_died():
+    tqctl("up", "--units", 1)
+    for process in our_processes():
+        process.kill()
+    eventually(lambda: not our_processes())
+    done = python("import transfer_queue as tq; tq.init(); print(tq.kv_list())")
+    assert done.stdout == "{}\n", done.stderr
+    assert "RAY_ADDRESS is auto" in python("import transfer_queue as tq; tq.init()", env={"RAY_ADDRESS": "auto"}).stderr
+
+
+def test_up_uploads_nothing_under_uv_run():
+    """Ray knows `uv run` by the command line of a parent process. It refuses a folder of over 512 MiB."""
+    with open("weights", "wb") as file:
+        file.truncate(1 << 30)
+    Path("run").write_text('"$@"\nexit $?\n')
+    done = subprocess.run(["uv", "run", *COMMAND, "up", "--units", "1"], executable="/bin/sh", capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert result("status")["healthy"]
+
+
+def test_a_url_in_ray_address_gives_way_to_the_record_or_is_named(store):
+    jobs = {"RAY_ADDRESS": "http://127.0.0.1:8265"}
+    assert result("status", env=jobs)["healthy"]
+    assert "in use by" in error("down", code=2, env=jobs)
+    for command in ("status", "down", "up"):
+        assert "RAY_ADDRESS" in error(command, "--name", "other", code=2, env=jobs)
+    assert "RAY_ADDRESS" in python("import transfer_queue as tq; tq.init({'name': 'other'})", env=jobs).stderr
+
+
+def test_down_at_a_closed_port_is_an_error(store):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert address in error("down", "--yes", "--address", address, code=3)
+    assert result("status")["healthy"]
+
+
+def test_a_record_is_forgotten_only_on_the_host_that_wrote_it():
+    with Standalone() as store:
+        record = discovery.Record("default", store.endpoint, ray_address="", host="node-7")
+        record.save()
+    assert "node-7" in error("down", "--yes", code=3)
+    assert record.path.exists()
+
+    first_format = json.loads(record.path.read_text()) | {"version": 1}
+    del first_format["host"]
+    record.path.write_text(json.dumps(first_format))
+    tqctl("down")
+    assert not record.path.exists()
+
+
+def start_node(host, prefix, *options):
+    """Gives the node's first process."""
+    before = {raylet.pid for raylet in named("raylet")}
+    command = [*prefix, *RAY, "start", "--num-cpus=1", f"--node-ip-address={host}", *options]
+    subprocess.run(command, check=True, capture_output=True)
+    return next(raylet for raylet in named("raylet") if raylet.pid not in before)
+
+
+def lose(raylet):
+    for process in [raylet, *raylet.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture
+def head(testnet, monkeypatch):
+    """The address of a one-node cluster on the first host, which is quick to notice that a node has died."""
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    monkeypatch.setenv("RAY_health_check_initial_delay_ms", "0")
+    monkeypatch.setenv("RAY_health_check_period_ms", "500")
+    start_node(*testnet[0], "--head", "--port=0", "--include-dashboard=false")
+    return local.current_address()
+
+
+# The two hosts share their processes, so Ray would join a driver on either to the head. A task can be placed.
+START_ON_OTHER_HOST = """
+import os, ray, transfer_queue as tq
+
+@ray.remote(num_cpus=0, resources={f"node:{os.environ['TESTNET_B']}": 0.01})
+def up():
+    from transfer_queue.cluster import deployment
+
+    deployment.start(tq.config.resolve({"backend": {"SimpleStorage": {"num_data_storage_units": 4}}}), detached=True)
+
+ray.get(up.remote())
+"""
+
+
+def test_units_end_with_the_controllers_node_and_down_ends_those_that_are_stuck(testnet, head):
+    b, on_b = testnet[1]
+    assert "not a node of the Ray cluster" in error("status", "--address", head, code=3, prefix=on_b)
+
+    node = start_node(b, on_b, f"--address={head}")
+    started = python(START_ON_OTHER_HOST, env={"RAY_ADDRESS": head})
+    assert started.returncode == 0, started.stderr
+    free, stuck = [psutil.Process(unit["pid"]) for unit in result("status")["units"] if unit["host"] != b]
+    stuck.suspend()
+    lose(node)
+    eventually(lambda: not is_alive(free), 60)
+    assert result("down")["leftover_units"] == 1
+    eventually(lambda: not is_alive(stuck))
+
+
+def test_a_unit_whose_node_dies_moves_only_to_a_node_with_the_required_resource(testnet, head):
+    b, on_b = testnet[1]
+    nodes = [start_node(b, on_b, f"--address={head}", '--resources={"NPU": 1}') for _ in range(2)]
+    tqctl("up", "backend.SimpleStorage.required_node_resource=NPU")
+    before = {unit["pid"] for unit in result("status")["units"]}
+    assert {psutil.Process(pid).ppid() for pid in before} == {node.pid for node in nodes}
+
+    lose(nodes[0])
+    with contextlib.closing(Admin(discovery.read_record("default").controller)) as admin:
+        (moved,) = eventually(lambda: {unit.pid for unit in admin.status().units} - before, 60)
+    assert psutil.Process(moved).ppid() == nodes[1].pid

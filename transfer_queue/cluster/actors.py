@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import threading
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -54,7 +55,9 @@ class _ServerActor:
     def __init__(self, state_dir: str | None) -> None:
         context = ray.get_runtime_context()
         self._handle: Any = context.current_actor
-        self._is_restart = bool(context.was_current_actor_reconstructed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Ray uses a deprecated call of its own here, and would tell the user
+            self._is_restart = bool(context.was_current_actor_reconstructed)
         self._host: str = ray.util.get_node_ip_address()
         self._folder = home_path(str(context.get_actor_id()), state_dir)
         self._home: Home | None = None

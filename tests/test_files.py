@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import datetime
 import decimal
@@ -6,6 +7,7 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +21,7 @@ from tqctl.files.common import BATCH_ROWS, joined
 from transfer_queue import Batch, Column
 from transfer_queue.errors import TimedOut
 from transfer_queue.wire import cells as c
+from transfer_queue.wire.reports import FieldStatus
 from transfer_queue.wire.values import Unopened
 
 EXACT = [".parquet", ".safetensors"]
@@ -55,7 +58,7 @@ def exact(batches):
             cells = {name: column.cells[row].tolist() for name, column in columns.items() if column.present[row]}
             for name, cell in cells.items():
                 cells[name] = cell[c.KIND], c.shape_of(cell), bytes(columns[name].data[cell[0] : cell[0] + cell[1]])
-            rows.append((batch.keys and batch.keys[row], batch.tags[row] if batch.tags else {}, cells))
+            rows.append((batch.keys and batch.keys[row], repr(batch.tags[row] if batch.tags else {}), cells))
     return rows
 
 
@@ -122,6 +125,114 @@ def test_an_export_of_no_rows_imports_as_none(tmp_path, suffix):
     assert fields(tmp_path / f"a{suffix}") == []
 
 
+@pytest.mark.parametrize("suffix", [*EXACT, ".csv"])
+def test_an_export_of_no_rows_has_the_columns(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    columns = {
+        "ids": FieldStatus(1, 8, "int32", [None, 2], None, []),
+        "z": FieldStatus(1, 8, "complex128", [], None, []),
+        "chat": FieldStatus(1, 8, "object", None, None, []),
+    }
+    write([], path, fields=columns)
+    if suffix == ".parquet":
+        names = pq.read_table(path).column_names
+    elif suffix == ".safetensors":
+        names = safetensors.numpy.load_file(path)
+    else:
+        names = path.read_text("utf-8-sig").strip().split(",")
+    assert set(names) >= {"_tq_key", *columns} and fields(path) == []
+
+
+AWKWARD_TEXT = ["", " ", "a", "é\u2028", "3.10", "1e3", "007", "NA", "null", "NaN", "true", "[1", "[1]", "=1", "'=1"]
+AWKWARD_TEXT += ['"', "a,b;c\t", "\r\n", "#REF!", "(1)", "Total", "[18446744073709551616]", '["\\ud800"]', "\ufeffa"]
+AWKWARD_NUMBERS = [0, -1, 2**53 + 1, 2**64 - 1, 0.5, -0.0, 1e300, float("nan"), float("inf")]
+
+
+def value_maker(rng, depth=3):
+    """Makes values of one random structure, as the rows of a real column have, with nulls and strays among them."""
+    form = rng.choice(["leaf", "leaf", "list", "dict"]) if depth else "leaf"
+    leaves = rng.sample([None, True, b"\xff", *AWKWARD_TEXT, *AWKWARD_NUMBERS], rng.choice([1, 1, 2]))
+    members = {name: value_maker(rng, depth - 1) for name in rng.sample(["a", "", "b.c", 1], 2) if form != "leaf"}
+    stray_share = rng.choice([0, 0, 0.2])
+
+    def make():
+        if rng.random() < stray_share:
+            return rng.choice([None, [], {}, 1, "a"])
+        if form == "list":
+            return [next(iter(members.values()))() for _ in range(rng.randrange(3))]
+        if form == "dict":
+            return {name: member() for name, member in members.items()}
+        return rng.choice(leaves)
+
+    return make
+
+
+def cell_maker(rng):
+    make_value = value_maker(rng)
+    dtype = rng.choice(["bool", "uint64", "int32", "bfloat16", "float64", "complex64"])
+    rank = rng.randrange(3)
+    tensor_share = rng.choice([0, 0, 0, 0.5, 1])
+
+    def make():
+        if rng.random() < tensor_share:
+            return tensor(rng, dtype, [rng.randrange(3) for _ in range(rank)])
+        return Column.objects([make_value()])
+
+    return make
+
+
+def random_batches(rng):
+    makers = {name: cell_maker(rng) for name in rng.sample(["x", "a.b", " y", "2024", "", "=z", "a,b"], 3)}
+    make_tag = value_maker(rng)
+    unused_keys = rng.sample(AWKWARD_TEXT[1:], 12)
+    keyed_share = rng.choice([0, 0.5, 1])
+    batches = []
+    for size in rng.choices([1, 2, 4], k=rng.randrange(1, 4)):
+        columns = {name: sparse(rng, size, make) for name, make in makers.items()}
+        keys = [unused_keys.pop() if rng.random() < keyed_share else None for _ in range(size)]
+        tags = [{"t": make_tag()} if rng.random() < 0.3 else {} for _ in range(size)]
+        batches.append(Batch(size, columns, keys, tags))
+    return batches
+
+
+def without_nulls(row):
+    """Text has one spelling for a field whose value is None and a field that is absent."""
+    return row | {"fields": {name: value for name, value in row["fields"].items() if value is not None}}
+
+
+@pytest.mark.parametrize("suffix", EXACT + TEXT)
+def test_every_export_of_random_rows_loads_again(tmp_path, suffix):
+    for seed in range(150):
+        batches = random_batches(random.Random(seed))
+        path = tmp_path / f"{seed}{suffix}"
+        write(batches, path)
+        again = list(read([path]))
+        before = [without_nulls(row) for batch in batches for row in json_rows(batch)]
+        after = [row for batch in again for row in json_rows(batch)]
+        if suffix in EXACT:
+            assert exact(again) == exact(batches), seed
+        elif "json" in suffix:
+            assert after == before, seed
+        else:
+            assert list(map(as_cells, after)) == list(map(as_cells, before)), seed
+
+
+def as_cells(row):
+    """CSV doesn't tell the text 12 from the number, nor empty text from none."""
+
+    def read_as_json(value):
+        with contextlib.suppress(TypeError, ValueError):
+            return json.loads(value, parse_constant=str)
+        return value
+
+    return row | {"fields": {name: read_as_json(value) for name, value in row["fields"].items() if value != ""}}
+
+
+def test_text_that_csv_cannot_hold_is_refused_when_it_is_exported(tmp_path):
+    with pytest.raises(FileError, match="'x' holds a NUL"):
+        write([Batch(1, {"x": Column.objects(["a\0"])})], tmp_path / "a.csv")
+
+
 def sample():
     columns = {
         "ids": Column.ragged(np.arange(3), np.array([3, 0])),
@@ -137,6 +248,12 @@ def sample():
 def test_text_exports_import_again(tmp_path, suffix):
     write([sample()], tmp_path / f"a{suffix}")
     assert exact(read([tmp_path / f"a{suffix}"])) == exact([sample()])
+
+
+@pytest.mark.parametrize("suffix", EXACT + TEXT)
+def test_exports_of_the_first_release_load(suffix):
+    path = Path(__file__).parent / "fixtures" / "exports-v1" / f"sample{suffix}"
+    assert exact(read([path])) == exact([sample()])
 
 
 def test_ordinary_tools_read_exports(tmp_path):
@@ -214,7 +331,7 @@ def test_a_parquet_prompt_set_loads_without_pickles(save):
         "info": [{"day": datetime.date(2024, 1, 2), "cost": decimal.Decimal("1.10")}, None],
         "map": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int8())),
         "kind": pa.array(["a", "a"]).dictionary_encode(),
-        "ids": pa.array([[1, 2], None], pa.list_(pa.int32(), 2)),
+        "ids": pa.array([[1, 2], [3, 4]], pa.list_(pa.int32(), 2)),
         "grid": [[[1, 2], [3, 4]], [[5], [6]]],
         "uneven": [[[1]], [[1], [2, 3]]],
         "log.probs": [[0.5], [None, 0.5]],
@@ -224,6 +341,7 @@ def test_a_parquet_prompt_set_loads_without_pickles(save):
     assert next(read([path], "id")).keys == ["007", "8"]
     assert first["info"] == {"day": "2024-01-02", "cost": "1.10"} and first["map"] == [{"key": "a", "value": 1}]
     assert second == {name: table[name][1] for name in ("prompt", "grid", "uneven", "log.probs")} | {
+        "ids": [3, 4],
         "map": [],
         "kind": "a",
     }
@@ -239,11 +357,6 @@ def test_parquet_rows_keep_their_order_and_progress_adds_up(tmp_path, group_rows
     assert np.array_equal(np.concatenate([batch.columns["ids"].flat() for batch in batches]), ids.values)
     assert max(batch.size for batch in batches) < 2000
     assert sum(steps) == path.stat().st_size and min(steps) >= 0
-
-
-def test_a_null_among_token_ids_is_refused_with_its_row(save):
-    with pytest.raises(FileError, match="row 3: the list in 'ids' holds a null"):
-        fields(save("a.parquet", pa.table({"ids": [[1], None, [2, None]]})))
 
 
 def test_a_newer_format_is_refused(save):
@@ -335,6 +448,7 @@ def test_files_as_people_save_them_load_like_clean_ones(save, name, content):
         ("a.csv", "id,a\n1,2\nid,a\n2,3\n", "line 3: the header appears again"),
         ("a.csv", "id\nHello, world\nBye, now\n", "line 2: the row has 2 cells"),
         ("a.csv", "id,a\n1,é\n".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.csv", "id,a\n1,x\0\n", "line 2: .* a NUL byte"),
         ("a.jsonl", '{"id": 1}\n\n{"id": 2\n', "line 3: invalid JSON"),
         ("a.jsonl", '{"id": 1}\n[1]\n', "line 2: a row must be an object"),
         ("a.jsonl", '{"id": 1, "id": 2}', "line 1: .*'id' twice"),
@@ -364,6 +478,10 @@ def test_broken_and_ambiguous_files_are_refused_with_the_line_and_cause(save, na
         ("a.csv", "a,b,c\n(1),(1),－１．５\n(2),x,2\n", {"a": "(1)", "b": "(1)", "c": -1.5}),
         ("a.csv", "a,b\nsome,4\ntotal,7\n", {"a": "some", "b": 4}),
         ("a.csv", "a,b\nx,pi\ny,2\nz,3\n", {"a": "x", "b": "pi"}),
+        ("a.csv", "a,b,c,d\n3.10,1e3,3.10,1e+999\n18,2,3.9,1\n", {"a": "3.10", "b": "1e3", "c": "3.10", "d": "1e+999"}),
+        ("a.csv", "a,b,c,d\n1.50,1e-05,2.0,1.0E10\n2.25,3,0.25,1\n", {"a": 1.5, "b": 1e-5, "c": 2.0, "d": 1e10}),
+        ("a.csv", "a;b\n3,10;1,50\n18;2,25\n", {"a": "3,10", "b": 1.5}),
+        ("a.csv", "a\n3.14159265358979323846\n2.5\n", {"a": "3.14159265358979323846"}),
         ("a.csv", "a,b,c\nNA,NA,'=x\n1,b,\n", {"b": "NA", "c": "'=x"}),
     ],
 )

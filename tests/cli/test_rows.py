@@ -2,8 +2,11 @@
 
 import fractions
 import json
+import os
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from shell import Terminal, error, result, tqctl, words
@@ -96,6 +99,71 @@ def test_a_task_consumes_only_what_was_written(store):
     assert result("get", "p", "--task", "t")["rows"] == []
 
 
+def test_a_put_reports_each_columns_type_and_type_sets_it(store):
+    Path("a.csv").write_text("id,answer,price,ids\na,3.10,1.50,[1]\nb,1e3,2.25,[]\nc,18,3.00,[2]\n")
+    done = tqctl("put", "p", "a.csv", "--key-column", "id")
+    assert "answer text price float64 ids list of int64" in words(done.stdout)
+    assert "--type answer=float" in done.stderr and "1.50 in 'price' is the number 1.5" in done.stderr
+    assert [row["fields"]["answer"] for row in result("get", "p")["rows"]] == ["3.10", "1e3", "18"]
+
+    stored = result("put", "q", "a.csv", "--type", "answer=float", "--type", "price=text")
+    assert stored["columns"] == {"id": "text", "answer": "float64", "price": "text", "ids": "list of int64"}
+    assert result("get", "q")["rows"][0]["fields"] == {"id": "a", "answer": 3.1, "price": "1.50", "ids": [1]}
+
+    assert "line 2" in error("put", "r", "a.csv", "--type", "answer=int", code=1)
+    for wrong in ("answer", "answer=str", "anwser=text"):
+        assert "--type" in error("put", "r", "a.csv", "--type", wrong, code=2)
+
+
+def test_a_forgotten_partition_is_refused(store):
+    Path("shards").mkdir()
+    for name in ("shards/0.jsonl", "shards/README", "1.jsonl", "train"):
+        Path(name).write_text('{"x": 1}')
+    for arguments in (["shards/0.jsonl", "1.jsonl"], ["shards/README", "1.jsonl"], ["1.jsonl"], ["-"]):
+        assert "the partition is missing" in error("put", *arguments, code=2)
+    assert store.admin.partitions() == []
+    assert result("put", "train", "1.jsonl")["rows"] == 1
+
+
+def test_a_task_that_finds_nothing_says_why_and_its_export_has_the_columns(store):
+    tq.kv_put("a", "p", {"ids": torch.ones(3, dtype=torch.int32), "text": "x"})
+    tq.kv_put("b", "p", {"reward": torch.tensor(0.5)})
+    reason = tqctl("get", "p", "--task", "t", "--out", "none.parquet").stderr
+    assert "Nothing was ready for 't'" in reason and "'reward' is missing from 1" in reason
+    schema = pq.read_schema("none.parquet")
+    assert schema.names == ["_tq_key", "ids", "text", "reward"]
+    assert (schema.field("ids").type.value_type, schema.field("reward").type) == (pa.int32(), pa.float32())
+    assert result("put", "q", "none.parquet")["rows"] == 0
+
+    tqctl("get", "p", "--field", "reward", "--limit", 0, "--out", "none.csv")
+    assert Path("none.csv").read_text("utf-8-sig").split() == ["_tq_key,_tq_tag,reward"]
+
+    tqctl("get", "p", "--task", "t", "--field", "reward")
+    assert "already consumed 1" in tqctl("get", "p", "--task", "t", "--field", "reward").stderr
+
+
+def test_a_table_shows_every_row_that_it_consumes(store):
+    keys = [f"row-{number:02}" for number in range(25)]
+    tq.kv_batch_put(keys, "p", TensorDict({"x": torch.ones(25)}, batch_size=[25]))
+    shown = tqctl("get", "p", "--task", "t").stdout
+    assert all(key in shown for key in keys) and store.admin.partition("p").tasks["t"].consumed == 25
+
+
+def test_taking_the_rows_of_another_clients_task_needs_consent(store, client):
+    tqctl("put", "p", "--synthetic", 8)
+    client.get_meta(data_fields=["reward"], batch_size=2, partition_id="p", task_name="train")
+
+    assert f"pid {os.getpid()}" in error("get", "p", "--task", "train", "--out", "rows.jsonl", code=2)
+    with Terminal("get", "p", "--task", "train") as terminal:
+        terminal.expect(r"\[y/N\]")
+        terminal.type("n\n")
+        assert terminal.wait() == 130
+    assert store.admin.partition("p").tasks["train"].ready == 6 and not Path("rows.jsonl").exists()
+
+    assert len(result("get", "p", "--task", "export")["rows"]) == 8
+    assert len(result("get", "p", "--task", "train", "--yes")["rows"]) == 6
+
+
 def test_a_pickle_is_loaded_only_when_allowed(store):
     tq.kv_put("k", "p", {"x": fractions.Fraction(1, 3), "y": (1, 2)})
     assert "Fraction" in tqctl("get", "p").stdout
@@ -109,15 +177,14 @@ def test_clear_takes_keys_and_tests_of_tags(store):
     tq.kv_batch_put(list("abcdef"), "p", TensorDict({"x": torch.ones(6)}, batch_size=[6]), tags=tags)
     assert result("clear", "p", "--dry-run") == {"partition": "p", "rows": 6, "bytes": 24, "dry_run": True}
     assert result("clear", "p", "--where", "status=007", "--dry-run")["rows"] == 3
-    assert (
-        result("clear", "p", "--where", "version >= 2", "--where", "version<5", "--where", "status=done")["rows"] == 1
-    )
-    assert result("clear", "p", "--where", '{"version": {"in": [0, 5]}}')["rows"] == 2
-    assert "1 of the keys was not there" in tqctl("clear", "p", "--key", "b", "--key", "z").stderr
+    three_tests = ["--where", "version >= 2", "--where", "version<5", "--where", "status=done"]
+    assert result("clear", "p", *three_tests, "--yes")["rows"] == 1
+    assert result("clear", "p", "--where", '{"version": {"in": [0, 5]}}', "--yes")["rows"] == 2
+    assert "1 of the keys was not there" in tqctl("clear", "p", "--key", "b", "--key", "z", "--yes").stderr
     for wrong in ("", "{}", "version", "version=>2", "{version: 1}", '{"version": {"~": 1}}'):
         error("clear", "p", "--where", wrong, code=2)
     assert keys_of("p") == ["c", "e"]
-    assert "Removed 2 rows (8 B)" in tqctl("clear", "p").stdout and store.admin.partitions() == []
+    assert "Removed 2 rows (8 B)" in tqctl("clear", "p", "--yes").stdout and store.admin.partitions() == []
 
 
 def test_on_a_terminal_clear_asks_first(store):
@@ -136,5 +203,5 @@ def test_a_checkpoint_brings_the_rows_back(start_store):
     assert result("checkpoint", "save", "saved") == result("checkpoint", "show", "saved")
     assert "30 rows" in words(tqctl("checkpoint", "show", "saved").stdout)
     tqctl("put", "p", "--synthetic", 5)
-    assert "in place of 35 rows" in words(tqctl("checkpoint", "load", "saved").stdout)
+    assert "in place of 35 rows" in words(tqctl("checkpoint", "load", "saved", "--yes").stdout)
     assert result("get", "p") == before

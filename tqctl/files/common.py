@@ -50,9 +50,17 @@ class Chunk(NamedTuple):
         return f"{self.counted_in} {self.numbers[row]}"
 
 
+def part_of(progress: Progress, start: float, stop: float) -> Progress:
+    return lambda share: progress(start + share * (stop - start))
+
+
+def has_known_extension(path: Path) -> bool:
+    return path.suffix.lower() in _MODULES
+
+
 def format_of(path: Path) -> ModuleType:
-    """The module that has `read(path, key_column, progress)` and `write(spool, path)` for this file."""
-    if path.suffix.lower() not in _MODULES:
+    """The module that has the class `Reader`, a `Source`, and `write(spool, path)` for this file."""
+    if not has_known_extension(path):
         raise FileError("the name doesn't tell the format", f"Use a name that ends in {', '.join(_MODULES)}.")
     return importlib.import_module(f"{__package__}.{_MODULES[path.suffix.lower()]}")
 

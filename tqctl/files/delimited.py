@@ -12,9 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from tqctl.files import text
-from tqctl.files.common import KEY, TAG, Chunk, FileError, Progress
+from tqctl.files.common import KEY, TAG, FileError, Progress, part_of
+from tqctl.files.contents import NOT_FINITE, TEXT, Contents
 from tqctl.files.plain import json_fields
+from tqctl.files.sources import Choices, Row, TextSource
+from tqctl.files.spelling import Spelling
 from tqctl.files.spool import Spool
+from transfer_queue.wire.values import is_plain
+
+_Parser = Callable[[str], Any]  # raises ValueError for a cell that it can't read
 
 _SAMPLE_LINES = 200
 _MISSING = {"", "na", "n/a", "#n/a", "null"}  # in a column that is not text
@@ -54,10 +60,24 @@ def _boolean(cell: str) -> bool:
 def _structure(cell: str) -> Any:
     if cell[0] not in "[{":
         raise ValueError(cell)
-    return text.decoder.decode(cell)
+    value = text.decoder.decode(cell)
+    if not is_plain(value) and Contents.of_values([value]).dtype is None:
+        raise ValueError(cell)
+    return value
 
 
-def _reads(parse: Callable[[str], Any], cell: str) -> bool:
+def _exported_number(cell: str) -> int | float:
+    """An export writes each number in one way, so any other spelling was text."""
+    number = _number(cell)
+    if cell not in NOT_FINITE and cell.lower() != json.dumps(number):
+        raise ValueError(cell)
+    return number
+
+
+_NUMBER_PARSERS = {_exported_number, _point_number, _comma_number}
+
+
+def _reads(parse: _Parser, cell: str) -> bool:
     with suppress(ValueError, RecursionError):
         parse(cell)
         return True
@@ -105,19 +125,36 @@ def _delimiter(path: Path) -> str:
     return default
 
 
-class _Table:
-    def __init__(self, path: Path, key_column: str | None) -> None:
+class Reader(TextSource):
+    def __init__(self, path: Path, choices: Choices) -> None:
+        super().__init__(path, choices)
         csv.field_size_limit(1 << 28)
-        self.path, self.delimiter, self.padded = path, _delimiter(path), False
+        self.delimiter = _delimiter(path)
+        self.padded = False
+        self.exported = False
         self.header_line, self.header = self._header()
         self.padded = len(self.header) > 1 and all(cell.startswith(" ") for cell in self.header[1:])
         self.header_line, self.header = self._header()
         self.exported = self.header[:2] == [KEY, TAG]
         self.names = self._names()
         self._refuse_second_header()
-        parsers = [*([_number] if self.exported else [_point_number, _comma_number]), _boolean, _structure]
         # The ways to read a column that all of its cells allow; with none left, it is text.
-        self.parsers = {name: [] if name in (KEY, key_column) else parsers for name in self.names}
+        self.parsers: dict[str, list[_Parser]] = {name: self._possible_parsers(name) for name in self.names}
+        self.unfilled: set[str] = set()  # the columns that hold only marks such as NA
+
+    def _possible_parsers(self, name: str) -> list[_Parser]:
+        chosen = self.choices.types.get(name)
+        if name in (KEY, self.choices.key_column) or chosen in ("text", "json"):
+            return []
+        if self.exported:
+            return [_exported_number, _boolean, _structure]
+        return [_point_number, _comma_number, _boolean, _structure]
+
+    def _is_missing(self, cell: str) -> bool:
+        """For a column that is not text."""
+        if self.exported:
+            return not cell
+        return cell.strip().lower() in _MISSING
 
     def _records(self, progress: Progress = lambda _: None) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not empty, and the line where it starts."""
@@ -126,7 +163,7 @@ class _Table:
         line = 1
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
+                if any(map(str.strip, cells)) or (self.exported and any(cells)):
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
@@ -143,10 +180,14 @@ class _Table:
         return next(chain(wide, head), (0, []))
 
     def _names(self) -> list[str]:
-        names = [self._text(cell.strip()) or f"column{number}" for number, cell in enumerate(self.header, 1)]
         place = f"line {self.header_line}"
-        if numbers := [name for name in names if name[-1].isdigit() and _reads(_number, name.replace(",", "."))]:
-            raise FileError(f"the header has the number {numbers[0]}", "Add a line that names the columns.", place)
+        if self.exported:
+            names = list(map(self._text, self.header))
+        else:
+            names = [cell.strip() or f"column{number}" for number, cell in enumerate(self.header, 1)]
+            for name in names:
+                if name[-1].isdigit() and _reads(_number, name.replace(",", ".")):
+                    raise FileError(f"the header has the number {name}", "Add a line that names the columns.", place)
         if len(set(names)) < len(names):
             raise FileError(f"two columns are named {max(names, key=names.count)!r}", "Rename one.", place)
         return names
@@ -159,7 +200,10 @@ class _Table:
         (line, first), (next_line, _) = below[:2]
         is_number = [[_reads(_number, cell.strip().replace(",", ".")) for cell in cells] for _, cells in below]
         is_word = [cell.strip().lower() not in _MISSING for cell in first]
-        headed = sum(word and all(rest) for word, *rest in zip(is_word, *is_number[1:]))
+        headed = 0
+        for name, word, *rest in zip(self.names, is_word, *is_number[1:]):
+            if word and all(rest) and self.choices.types.get(name) != "text":
+                headed += 1
         if any(is_number[0]) or not headed:
             return
         if line > self.header_line + 1 and next_line == line + 1 and all(is_word):
@@ -187,29 +231,84 @@ class _Table:
                 yield line, list(map(self._text, cells)) if self.exported else cells
 
     def survey(self, progress: Progress) -> None:
-        filled, last = set(), None
+        self._choose_parsers(part_of(progress, 0, 0.25))
+        super().survey(part_of(progress, 0.25, 0.75))  # it reports up to a half
+        for name in self.names:
+            if name not in self.contents or name in self.unfilled:
+                self.contents[name] = Contents()
+
+    def agree_with(self, all_files: dict[str, Contents]) -> None:
+        """A column is text if its cells in all the files together would have been."""
+        for name in self.names:
+            if self.choices.is_label(name) or name in self.choices.types:
+                continue
+            sorts = all_files[name].sorts
+            is_text = all_files[name].dtype is None and (len(sorts) != 1 or TEXT in sorts)
+            if is_text and (name in self.unfilled or self.parsers[name]):
+                self.contents[name] = Contents.of_plain(TEXT)
+                self.parsers[name] = []
+                self.notes.pop(name, None)
+            elif name in self.unfilled:
+                self.parsers[name] = [_number]  # any parser makes its marks absent
+
+    def _choose_parsers(self, progress: Progress) -> None:
+        filled = set()  # the columns with a cell that a parser has to read
+        marked = set()  # those with a mark such as NA
         doubts: dict[str, tuple[int, str]] = {}
         negatives: dict[str, tuple[int, str]] = {}
+        spellings = {name: Spelling() for name in self.names}
+        last = None
         for last in self._body(progress):
             line, cells = last
-            for name, cell in zip(self.names, map(str.strip, cells)):
-                if cell in _SHEET_ERRORS and not self.exported:
-                    hint = "Correct the formula, or empty the cell."
-                    raise FileError(f"{name!r} holds the spreadsheet error {cell}", hint, f"line {line}")
-                if self.parsers[name] and cell.lower() not in _MISSING:
-                    if not self.exported and (negative := _ACCOUNTING.fullmatch(cell)):
-                        negatives.setdefault(name, (line, cell))
-                        cell = negative[1] or negative[2]
-                    else:
-                        filled.add(name)
-                    self.parsers[name] = [parse for parse in self.parsers[name] if _reads(parse, cell)]
-                    if _THOUSANDS.fullmatch(cell):
-                        doubts.setdefault(name, (line, cell))
-        self.parsers = {name: parsers if name in filled else [] for name, parsers in self.parsers.items()}
+            for name, cell in zip(self.names, cells):
+                if not self.exported:
+                    cell = cell.strip()
+                    self._refuse_sheet_error(name, cell, line)
+                if not (cell and self.parsers[name]):
+                    continue
+                if self._is_missing(cell):
+                    marked.add(name)
+                    continue
+                if not self.exported and (negative := _ACCOUNTING.fullmatch(cell)):
+                    negatives.setdefault(name, (line, cell))
+                    cell = negative[1] or negative[2]
+                else:
+                    filled.add(name)
+                self.parsers[name] = [parse for parse in self.parsers[name] if _reads(parse, cell)]
+                spellings[name].add(cell, line)
+                if _THOUSANDS.fullmatch(cell):
+                    doubts.setdefault(name, (line, cell))
+        for name in self.names:
+            if name not in filled:
+                self.parsers[name] = []
+        self.unfilled = marked - filled - negatives.keys()
         self._settle_decimal_mark(doubts)
         self._refuse_negatives(negatives)
         if last and not self.exported:
             self._refuse_totals(*last)
+        for name, spelling in spellings.items():
+            if name not in self.choices.types and _NUMBER_PARSERS.intersection(self.parsers[name]):
+                self._weigh_spelling(name, spelling)
+
+    def _refuse_sheet_error(self, name: str, cell: str, line: int) -> None:
+        if cell in _SHEET_ERRORS and self.choices.types.get(name) != "text":
+            hint = "Correct the formula, or empty the cell."
+            raise FileError(f"{name!r} holds the spreadsheet error {cell}", hint, f"line {line}")
+
+    def _weigh_spelling(self, name: str, spelling: Spelling) -> None:
+        """A column of numbers stays text if the way in which they are written may mean something."""
+        decimal_mark = "," if self.parsers[name][0] is _comma_number else "."
+        if odd := spelling.odd_cell(decimal_mark):
+            self.parsers[name] = []
+            self.notes[name] = (
+                f"line {odd.line}: {name!r} is text, because as a number {odd.text:.40} would lose its spelling. "
+                f"Pass --type {name}=float for numbers."
+            )
+        elif padded := spelling.padded_cell(decimal_mark):
+            self.notes[name] = (
+                f"line {padded.line}: {padded.text:.40} in {name!r} is the number {self._value(name, padded.text)}. "
+                f"Pass --type {name}=text to keep its spelling."
+            )
 
     def _refuse_negatives(self, negatives: dict[str, tuple[int, str]]) -> None:
         for name, (line, cell) in negatives.items():
@@ -230,7 +329,7 @@ class _Table:
 
     def _settle_decimal_mark(self, doubts: dict[str, tuple[int, str]]) -> None:
         """A column that reads either way, as 1,500 does, follows the columns that don't."""
-        proven = [mark for mark in (_point_number, _comma_number) if [mark] in self.parsers.values()]
+        proven: list[_Parser] = [mark for mark in (_point_number, _comma_number) if [mark] in self.parsers.values()]
         for name, (line, cell) in doubts.items():
             if len(self.parsers[name]) > 1:
                 usual = not proven and (self.delimiter == "," or (self.delimiter != ";" and "." in cell))
@@ -242,32 +341,43 @@ class _Table:
         if self.delimiter == ",":  # here "1,2" is as likely a pair as a fraction
             self.parsers |= {name: [] for name, parsers in self.parsers.items() if parsers == [_comma_number]}
 
-    def rows(self, progress: Progress) -> Iterator[text.Row]:
+    def rows(self, progress: Progress) -> Iterator[Row]:
         for line, cells in self._body(progress):
-            yield line, sum(map(len, cells)), {name: self._value(name, cell) for name, cell in zip(self.names, cells)}
+            values = {name: self._value(name, cell) for name, cell in zip(self.names, cells)}
+            yield Row(line, sum(map(len, cells)), values)
 
     def _value(self, name: str, cell: str) -> Any:
-        if not self.parsers[name]:
+        parsers = self.parsers[name]
+        is_text = not parsers and self.choices.types.get(name, "text") == "text"
+        if is_text:
             return cell or None
-        return None if cell.strip().lower() in _MISSING else self.parsers[name][0](cell.strip())
+        if self._is_missing(cell):
+            return None
+        if not parsers:
+            return cell  # its chosen type will read it
+        return parsers[0](cell.strip())
 
 
-def read(path: Path, key_column: str | None, progress: Progress) -> Iterator[Chunk]:
-    table = _Table(path, key_column)
-    table.survey(text.part_of(progress, 0, 1 / 3))
-    return text.chunks(table.rows, key_column, text.part_of(progress, 1 / 3, 1))
-
-
-def _cell(value: Any) -> str:
-    if type(value) is str:
-        return f"'{value}" if _FORMULA.match(value) else value
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
+def _cell(value: Any, column: str) -> str:
+    if value is None:
+        return ""
+    if type(value) is not str:
+        return json.dumps(value, ensure_ascii=False)
+    if "\0" in value:
+        raise FileError(f"{column!r} holds a NUL character, which CSV can't", "Write Parquet or JSON Lines.")
+    if _FORMULA.match(value):
+        return f"'{value}"
+    return value
 
 
 def write(spool: Spool, path: Path) -> None:
     names = list(dict.fromkeys([KEY, TAG, *spool.kinds]))
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark
         writer = csv.writer(file, delimiter="\t" if path.suffix == ".tsv" else ",")
-        writer.writerow(map(_cell, names))
+        writer.writerow(_cell(name, name) for name in names)
         for batch in spool:
-            writer.writerows([_cell(row.get(name)) for name in names] for row in json_fields(batch.columns, batch.size))
+            for row in json_fields(batch.columns, batch.size):
+                cells = [_cell(row.get(name), name) for name in names]
+                if not any(cells):
+                    cells[names.index(TAG)] = "{}"  # an import skips a blank record
+                writer.writerow(cells)

@@ -7,22 +7,36 @@ from pathlib import Path
 from typing import Any
 
 from tqctl.files import text
-from tqctl.files.common import Chunk, FileError, Progress
+from tqctl.files.common import KEY, FileError, Progress
 from tqctl.files.plain import json_fields
+from tqctl.files.sources import Row, TextSource
 from tqctl.files.spool import Spool
 
 MAX_DOCUMENT_BYTES = 1 << 30
 _CONTENT = re.compile(r"\S|\Z")
 _HINT = "Write a list of objects in a .json file, or one object a line in a .jsonl file."
 
+_Object = tuple[int, str, dict[str, Any]]  # its line, its text and its members
 
-def read(path: Path, key_column: str | None, progress: Progress) -> Iterator[Chunk]:
-    if path.suffix.lower() != ".json":
-        return text.chunks(lambda report: _line_rows(path, report), key_column, progress)
-    if path.stat().st_size > MAX_DOCUMENT_BYTES:
-        raise FileError("a .json file is held in memory, and may have 1 GiB at most", "Save the rows as JSON Lines.")
-    document = _Document("".join(text.lines(path)))
-    return text.chunks(document.rows, key_column, progress)
+
+class Reader(TextSource):
+    def rows(self, progress: Progress) -> Iterator[Row]:
+        text_columns = [name for name, chosen in self.choices.types.items() if chosen == "text"]
+        for line, source, values in self._objects(progress):
+            numbers = [name for name in text_columns if type(values.get(name)) in (int, float)]
+            if numbers:
+                spelled = text.spelling_decoder.decode(source)
+                values.update({name: spelled[name] for name in numbers})
+            if values:
+                yield Row(line, len(source), values)
+
+    def _objects(self, progress: Progress) -> Iterator[_Object]:
+        if self.path.suffix.lower() != ".json":
+            return _objects_on_lines(self.path, progress)
+        if self.path.stat().st_size > MAX_DOCUMENT_BYTES:
+            cause = "a .json file is held in memory, and may have 1 GiB at most"
+            raise FileError(cause, "Save the rows as JSON Lines.")
+        return _Document("".join(text.lines(self.path))).objects(progress)
 
 
 def _row(source: str, start: int, line: int) -> tuple[dict[str, Any], int]:
@@ -39,30 +53,33 @@ def _row(source: str, start: int, line: int) -> tuple[dict[str, Any], int]:
     return row, end
 
 
-def _line_rows(path: Path, progress: Progress) -> Iterator[text.Row]:
+def _objects_on_lines(path: Path, progress: Progress) -> Iterator[_Object]:
     for number, line in enumerate(text.lines(path, progress), 1):
         if line := line.lstrip("\ufeff").strip():  # files joined by `cat` keep their marks
             row, end = _row(line, 0, number)
             if end < len(line):
                 raise FileError(f"{line[end:]!r:.40} follows the row", _HINT, f"line {number}")
-            if row:
-                yield number, len(line), row
+            yield number, line, row
 
 
 class _Document:
     """A list of objects, or objects one after the other, decoded one at a time so that each has a line."""
 
     def __init__(self, source: str) -> None:
-        self.source, self.at, self.line = source, 0, 1
+        self.source = source
+        self.at = 0
+        self.line = 1
 
-    def rows(self, progress: Progress) -> Iterator[text.Row]:
-        self.at, self.line = 0, 1
-        listed, count = self._skip(0) == "[", 0
+    def objects(self, progress: Progress) -> Iterator[_Object]:
+        listed = self._skip(0) == "["
+        count = 0
         following = self._skip(self.at + listed)
         while following != ("]" if listed else ""):
-            start, line = self.at, self.line
+            start = self.at
+            line = self.line
             row, end = _row(self.source, start, line)
-            following, count = self._skip(end), count + 1
+            following = self._skip(end)
+            count += 1
             if listed and following not in (",", "]"):
                 raise FileError("invalid JSON: a row is followed by neither ',' nor ']'", _HINT, f"line {self.line}")
             if listed and following == ",":
@@ -71,8 +88,7 @@ class _Document:
                 raise FileError("one object could be a row, columns, or hold the rows", _HINT, f"line {line}")
             if count % 256 == 0:
                 progress(end / len(self.source))
-            if row:
-                yield line, end - start, row
+            yield line, self.source[start:end], row
         if listed and self._skip(self.at + 1):
             raise FileError("invalid JSON: there is more after the list", _HINT, f"line {self.line}")
 
@@ -85,11 +101,21 @@ class _Document:
 
 
 def write(spool: Spool, path: Path) -> None:
-    rows = (json.dumps(row, ensure_ascii=False) for batch in spool for row in json_fields(batch.columns, batch.size))
+    rows = _encoded_rows(spool)
     with path.open("w", encoding="utf-8") as file:
         if path.suffix == ".json":
             file.write("[")
-            file.writelines(f"{',' if number else ''}\n{row}" for number, row in enumerate(rows))
+            separator = "\n"
+            for row in rows:
+                file.write(separator + row)
+                separator = ",\n"
             file.write("\n]\n")
         else:
             file.writelines(f"{row}\n" for row in rows)
+
+
+def _encoded_rows(spool: Spool) -> Iterator[str]:
+    for batch in spool:
+        for row in json_fields(batch.columns, batch.size):
+            # An import skips an empty object, as it does an empty line.
+            yield json.dumps(row or {KEY: None}, ensure_ascii=False)

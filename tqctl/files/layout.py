@@ -8,8 +8,10 @@ import msgspec
 import numpy as np
 
 from tqctl.files.common import RESERVED, FileError, tensors
+from tqctl.files.contents import STRUCTURE, Contents
 from transfer_queue.codec.columns import Column
 from transfer_queue.wire import cells as c
+from transfer_queue.wire.limits import MAX_DEPTH
 from transfer_queue.wire.values import encode, is_plain
 
 VERSION = 1
@@ -39,6 +41,13 @@ class Layout(msgspec.Struct, omit_defaults=True):
         axis, *others = {c.nested_axis_of(kind) for kind in kinds}
         return cls("tensor", dtype, rank, None if others or axis < 0 else axis)
 
+    def contents(self) -> Contents:
+        if self.form == "tensor":
+            return Contents.of_tensors(self.dtype, self.rank)
+        contents = Contents.of_plain(STRUCTURE)
+        contents.is_mixed_export = self.form == "packed"
+        return contents
+
 
 class Manifest(msgspec.Struct):
     version: int
@@ -47,10 +56,14 @@ class Manifest(msgspec.Struct):
 
     @classmethod
     def parse(cls, text: str | bytes) -> "Manifest":
-        version = msgspec.json.decode(text, type=dict).get("version")
-        if version != VERSION:
-            raise FileError(f"it has tqctl's format {version!r}; this release reads {VERSION}", "Upgrade tqctl.")
-        return msgspec.json.decode(text, type=cls)
+        try:
+            version = msgspec.json.decode(text, type=dict).get("version")
+            if version != VERSION:
+                raise FileError(f"it has tqctl's format {version!r}; this release reads {VERSION}", "Upgrade tqctl.")
+            return msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError as error:
+            cause = f"its metadata entry {METADATA_KEY!r} is not what an export writes: {error}"
+            raise FileError(cause, "Save the file without that entry.") from error
 
     def metadata(self) -> dict[str, str]:
         return {METADATA_KEY: msgspec.json.encode(self).decode()}
@@ -91,7 +104,7 @@ def _unpack_tensor(code: int, data: memoryview) -> Column:
 def objects(values: list[object]) -> Column:
     """A file's values. They never become pickles, which a later reader would open."""
     if not all(map(is_plain, values)):
-        raise ValueError("a value is not plain data, or is nested too deep")
+        raise ValueError(f"a value is not plain data, or is nested more than {MAX_DEPTH} deep")
     return Column.objects(values)
 
 

@@ -1,6 +1,6 @@
 """The rows of an export, held on disk: most formats must know every field before the first row is written."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,7 +18,8 @@ from transfer_queue.wire.values import Unopened, is_plain, type_name
 class Spool:
     """Its batches all have every field, with keys and tags as two more, and hold no pickles."""
 
-    def __init__(self, path: Path, batches: Iterable[Batch], allow_pickle: bool) -> None:
+    def __init__(self, path: Path, batches: Iterable[Batch], allow_pickle: bool, fields: Mapping[str, int]) -> None:
+        """If there are no rows, the export has these `fields`, each with a kind of cell."""
         self.path = path
         self.kinds: dict[str, set[int]] = {KEY: set(), TAG: set()}  # of the cells that are present
         self._contents: list[tuple[int, list[str]]] = []
@@ -33,6 +34,11 @@ class Spool:
                     self._contents.append((batch.size, list(columns)))
         self.kinds = {name: kinds for name, kinds in self.kinds.items() if kinds}
         self.rows = sum(size for size, _ in self._contents)
+        if not self.rows:
+            self.kinds = {KEY: {c.MSGPACK}}
+            for name, kind in fields.items():
+                _check_name(name)
+                self.kinds[name] = {kind}
 
     def __iter__(self) -> Iterator[Batch]:
         with self.path.open("rb") as file:
@@ -49,10 +55,14 @@ def _columns(batch: Batch, allow_pickle: bool) -> Iterator[tuple[str, Column]]:
         tags = [_plain_cell("a tag", tag) for tag in batch.tags if tag]
         yield TAG, Column.objects(tags).spread(np.array(list(map(bool, batch.tags))))
     for name, column in batch.columns.items():
-        if name.startswith(RESERVED) or name == "__metadata__":
-            raise FileError(f"the field name {name!r} is reserved in files", "Choose the other fields with --field.")
+        _check_name(name)
         pickled = (c.code_of(column.cells[:, c.KIND]) == c.PICKLE).any()
         yield name, _opened(f"field {name!r}", joined(column), allow_pickle) if pickled else column
+
+
+def _check_name(field: str) -> None:
+    if field.startswith(RESERVED) or field == "__metadata__":
+        raise FileError(f"the field name {field!r} is reserved in files", "Choose the other fields with --field.")
 
 
 def _opened(what: str, column: Column, allow_pickle: bool) -> Column:

@@ -11,7 +11,9 @@ import safetensors
 from numpy.typing import NDArray
 
 from tqctl.files.common import BATCH_BYTES, BATCH_ROWS, RESERVED, Chunk, FileError, Progress, tensors
+from tqctl.files.contents import STRUCTURE, TEXT, Contents
 from tqctl.files.layout import METADATA_KEY, PARTS, SHAPES, VERSION, Layout, Manifest, pack, reading_as, unpack
+from tqctl.files.sources import BinarySource
 from tqctl.files.spool import Spool
 from transfer_queue.codec.columns import Column
 from transfer_queue.wire import cells as c
@@ -24,6 +26,12 @@ _DTYPES = {
     "C64": "complex64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }  # fmt: skip
+# Safetensors 0.7 refuses a file that names these, so an export writes them as uint8.
+_NEWER_DTYPES = ("F8_E4M3FNUZ", "F8_E5M2FNUZ")
+_WRITTEN_AS = {dtype: code for code, dtype in _DTYPES.items() if code not in _NEWER_DTYPES}
+# The bytes with which msgpack starts a string, and an extension, which here is a tensor.
+_MSGPACK_TEXT = {*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB}
+_MSGPACK_EXTENSION = {0xC7, 0xC8, 0xC9, *range(0xD4, 0xD9)}
 
 
 class _Tensor(NamedTuple):
@@ -39,6 +47,16 @@ class _Field(NamedTuple):
     present: Bools
     offsets: Ints
 
+    def contents(self) -> Contents:
+        """Safetensors has no text, so an export packs it. The first byte of each cell tells what was packed."""
+        if self.layout.form == "packed":
+            first_bytes = set(self.data[self.offsets[:-1][self.present]].tolist())
+            if first_bytes <= _MSGPACK_TEXT:
+                return Contents.of_plain(TEXT)
+            if not first_bytes & _MSGPACK_EXTENSION:
+                return Contents.of_plain(STRUCTURE)
+        return self.layout.contents()
+
     def column(self, start: int, stop: int) -> Column:
         present, offsets = self.present[start:stop], self.offsets[start : stop + 1]
         if self.layout.form == "packed":
@@ -49,18 +67,33 @@ class _Field(NamedTuple):
         return column.spread(present)
 
 
-def read(path: Path, key_column: str | None, progress: Progress) -> Iterator[Chunk]:
-    with reading_as("safetensors", safetensors.SafetensorError):
-        stored, metadata = _map(path)
-        manifest = Manifest.parse(metadata[METADATA_KEY]) if METADATA_KEY in metadata else _describe(stored)
-        fields = {name: _field(name, layout, stored, manifest.rows) for name, layout in manifest.fields.items()}
-        offsets = sum((field.offsets for field in fields.values()), np.zeros(manifest.rows + 1, np.int64))
-        start = 0
-        while start < manifest.rows:
-            stop = min(int(offsets.searchsorted(offsets[start] + BATCH_BYTES)), start + BATCH_ROWS, manifest.rows)
-            yield Chunk({name: field.column(start, stop) for name, field in fields.items()}, range(start + 1, stop + 1))
-            progress(stop / manifest.rows)
-            start = stop
+class Reader(BinarySource):
+    def declared_contents(self) -> dict[str, Contents]:
+        with reading_as("safetensors", safetensors.SafetensorError):
+            rows, fields = _open(self.path)
+            if not rows:
+                return {name: Contents() for name in fields}
+            return {name: field.contents() for name, field in fields.items()}
+
+    def stored_chunks(self, progress: Progress) -> Iterator[Chunk]:
+        with reading_as("safetensors", safetensors.SafetensorError):
+            rows, fields = _open(self.path)
+            offsets = sum((field.offsets for field in fields.values()), np.zeros(rows + 1, np.int64))
+            start = 0
+            while start < rows:
+                stop = min(int(offsets.searchsorted(offsets[start] + BATCH_BYTES)), start + BATCH_ROWS, rows)
+                columns = {name: field.column(start, stop) for name, field in fields.items()}
+                yield Chunk(columns, range(start + 1, stop + 1))
+                progress(stop / rows)
+                start = stop
+
+
+def _open(path: Path) -> tuple[int, dict[str, _Field]]:
+    """The number of rows, and the fields."""
+    stored, metadata = _map(path)
+    manifest = Manifest.parse(metadata[METADATA_KEY]) if METADATA_KEY in metadata else _describe(stored)
+    fields = {name: _field(name, layout, stored, manifest.rows) for name, layout in manifest.fields.items()}
+    return manifest.rows, fields
 
 
 def _map(path: Path) -> tuple[dict[str, _Tensor], dict[str, str]]:
@@ -106,25 +139,38 @@ def _field(name: str, layout: Layout, stored: dict[str, _Tensor], rows: int) -> 
 def write(spool: Spool, path: Path) -> None:
     layouts = {name: Layout.of(kinds) for name, kinds in spool.kinds.items()}
     files = {name: path.with_name(str(number)) for number, name in enumerate(layouts)}
-    shapes: dict[str, list[Ints]] = {name: [] for name in layouts}
-    present: dict[str, list[Bools]] = {name: [] for name in layouts}
+    shapes = {name: [np.zeros((0, layout.rank), np.int64)] for name, layout in layouts.items()}
+    present = {name: [np.zeros(0, bool)] for name in layouts}
     for batch in spool:
         for name, column in batch.columns.items():
             shapes[name].append(_append(column, layouts[name], files[name]))
             present[name].append(column.present)
     stored: dict[str, _Tensor] = {}
     for name, layout in layouts.items():
-        data = np.memmap(files[name], np.uint8, "r") if files[name].stat().st_size else np.zeros(0, np.uint8)
+        data: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        if spool.rows and files[name].stat().st_size:
+            data = np.memmap(files[name], np.uint8, "r")
         stored |= _tensors(name, layout, data, np.concatenate(shapes[name]), np.concatenate(present[name]))
-    specs: dict[str, Any] = {
-        name: safetensors.TensorSpec(dtype=dtype, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes)
-        for name, (dtype, shape, data) in stored.items()
-    }
-    try:
-        safetensors.serialize_file(specs, path, Manifest(VERSION, spool.rows, layouts).metadata())
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(spool.path.stat().st_mode)  # the library ignores the umask
+    _save(stored, Manifest(VERSION, spool.rows, layouts).metadata(), path)
+
+
+def _save(stored: dict[str, _Tensor], metadata: dict[str, str], path: Path) -> None:
+    """The header's length, the header, then the bytes. The library's raw writer differs between its releases."""
+    # With the widest dtypes first, every tensor is aligned.
+    names = sorted(stored, key=lambda name: -c.TYPES[c.CODES[stored[name].dtype]][1])
+    header: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for name in names:
+        dtype, shape, data = stored[name]
+        header[name] = {"dtype": _WRITTEN_AS[dtype], "shape": shape, "data_offsets": [start, start + data.nbytes]}
+        start += data.nbytes
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little"))
+        file.write(encoded)
+        for name in names:
+            file.write(stored[name].data.data)
 
 
 def _append(column: Column, layout: Layout, path: Path) -> Ints:
@@ -142,13 +188,17 @@ def _append(column: Column, layout: Layout, path: Path) -> Ints:
 
 def _tensors(name: str, layout: Layout, data: NDArray[np.uint8], shapes: Ints, present: Bools) -> dict[str, _Tensor]:
     """Rows of one shape are stacked. Others lie end to end, beside their shapes."""
-    stored, shape = {}, [int(present.sum()), *shapes[present][0].tolist()]
+    stored = {}
+    row_shape = [0] * layout.rank
+    if present.any():
+        row_shape = shapes[present][0].tolist()
+    shape = [int(present.sum()), *row_shape]
     if not present.all():
         stored[_PRESENT + name] = _Tensor("bool", [len(present)], present.view(np.uint8))
     if not c.uniform(shapes[present]):
         stored[SHAPES + name] = _Tensor("int64", list(shapes.shape), shapes.reshape(-1).view(np.uint8))
         shape = [sum(map(math.prod, shapes[present].tolist()))]
-    if layout.dtype in _DTYPES.values():
+    if layout.dtype in _WRITTEN_AS:
         return {name: _Tensor(layout.dtype, shape, data), **stored}
     if layout.dtype in PARTS:
         return {name: _Tensor(PARTS[layout.dtype], [*shape, 2], data), **stored}

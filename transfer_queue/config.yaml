@@ -31,7 +31,7 @@ backend:
 
 client:
   layout: jagged              # jagged, auto or padded
-  padding_value: 0
+  padding_value: 0            # a number, or a number by field, such as {input_ids: 151643}; other fields then get 0
   ragged_axis:                # by field: the ragged axis of a row, for when the rows read don't show it
     position_ids: -1
   timeout: 60                 # seconds without progress

@@ -36,6 +36,15 @@ _HOST_SETTINGS = {
     _WITHOUT_TOKEN: {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},  # makes Ray keep to 127.0.0.1 on any system
 }
 _RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+# Ray has one switch for keeping to 127.0.0.1 and for refusing to add a node. This program keeps only the first effect.
+_RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts import scripts
+
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda *_, **__: "127.0.0.1"
+scripts.main()
+"""
 _START_SECONDS, _ANSWER_SECONDS, _END_SECONDS = 120.0, 5.0, 10.0
 _HEAD_SECONDS = 30.0  # for a head that is being started alongside the program
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -158,12 +167,22 @@ def client_environment(address: str) -> dict[str, str]:
     return {}
 
 
+def _adopt_environment(address: str) -> None:
+    """Sets the variables for joining this cluster. Ray reads its settings as it is imported, so it reads them again."""
+    variables = client_environment(address)
+    os.environ.update(variables)
+    if "RAY_AUTH_MODE" in variables:
+        from ray._raylet import Config  # type: ignore[attr-defined]
+
+        Config.initialize("")
+
+
 def connect_or_start() -> None:
     """Connects for good: to the cluster that `ray.init()` would join, else to one that ends with this process."""
     if is_on_ray():
         return
     address = _address_to_join()
-    os.environ.update(client_environment(address))
+    _adopt_environment(address)
     import ray
 
     with contextlib.ExitStack() as stack:
@@ -205,7 +224,7 @@ def connected(address: str, quiet: bool = True) -> Iterator[None]:
             f"this host is not a node of the Ray cluster at {address}: run this on one that is,"
             f" or first run `ray start --address {address} --num-cpus 0` here"
         )
-    os.environ.update(client_environment(address))
+    _adopt_environment(address)
     import ray
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -304,7 +323,10 @@ def _start_head(environment: dict[str, str], options: Sequence[str]) -> Cluster:
 def _start_node(host: str, environment: dict[str, str], options: Sequence[str]) -> Cluster:
     environment = {key: value for key, value in environment.items() if key not in ("RAY_ADDRESS", "TQCTL_NAME")}
     environment |= {**_HOST_SETTINGS[host], "PYTHONUNBUFFERED": "1"}
-    command = [*_RAY, "start", "--block", "--disable-usage-stats", f"--node-ip-address={host}", *options]
+    program = _RAY
+    if host == _WITHOUT_TOKEN and "--head" not in options:
+        program = [sys.executable, "-c", _RAY_ON_LOOPBACK]
+    command = [*program, "start", "--block", "--disable-usage-stats", f"--node-ip-address={host}", *options]
     with tempfile.TemporaryFile() as log:
         # In a session of its own, and in a folder that nobody will remove, to outlive this process and its terminal.
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}

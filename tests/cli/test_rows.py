@@ -85,6 +85,15 @@ def test_export_then_import_gives_equal_rows(store, extension):
         assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(copy[name].unbind(), fields[name].unbind()))
 
 
+@pytest.mark.parametrize("extension", ["parquet", "jsonl"])
+def test_an_export_in_which_only_some_rows_have_keys_loads_again(store, client, extension):
+    client.put(TensorDict({"x": torch.arange(2)}, batch_size=[2]), partition_id="from")
+    tq.kv_put("a", "from", {"x": torch.tensor(7)})
+    tqctl("get", "from", "--out", f"rows.{extension}")
+    tqctl("put", "to", f"rows.{extension}")
+    assert keys_of("to") == [None, None, "a"] and result("get", "to") == result("get", "from")
+
+
 def test_a_task_consumes_only_what_was_written(store):
     tqctl("put", "p", "--synthetic", 10)
     everything = result("get", "p")["rows"]

@@ -87,7 +87,10 @@ def _puts(target: Target, size: int, described: Mapping[str, Ints], tags: Sequen
 
 
 def _new_rows(partition: str, batch: Batch) -> Target:
-    return Target([m.Selection(partition, batch.keys)])  # type: ignore[arg-type]
+    keys = [key for key in batch.keys or () if key is not None]
+    if not keys:
+        return Target([m.Selection(partition)])
+    return Target([m.Selection(partition, keys)])
 
 
 class Access:
@@ -166,10 +169,10 @@ class Access:
             if not outlines:
                 return m.Amount(0, 0)
             whole = Batch.concat(outlines)
-            if whole.keys is not None and None in whole.keys:
-                raise InvalidRequest(f"some rows for {partition!r} have a key and some have none")
             described = {field: column.cells for field, column in whole.columns.items()}
             commit = m.Commit(_puts(_new_rows(partition, whole), whole.size, described, whole.tags), extents)
+            if whole.keys is not None and 0 < whole.keys.count(None) < whole.size:
+                commit.puts[0].has_key = bytes(key is not None for key in whole.keys)
         except BaseException:
             self.transfers.abandon(extents)
             raise

@@ -166,7 +166,7 @@ class Partition:
 
     # Changing rows
 
-    def append(self, first_id: int, count: int, keys: list[str] | None, now: float) -> Ints:
+    def append(self, first_id: int, count: int, keys: Sequence[str | None] | None, now: float) -> Ints:
         first, end = self.size, self.size + count
         if end > len(self.ids):
             self._reshape(lambda array: c.grown(array, max(end, 16)))
@@ -177,7 +177,7 @@ class Partition:
         self.alive[first:end] = True
         if keys is not None:
             self.keys[first:end] = keys
-            self.id_of_key.update(zip(keys, range(first_id, first_id + count)))
+            self.id_of_key.update({key: row for row, key in enumerate(keys, first_id) if key is not None})
         self.size, self.rows, self.added = end, self.rows + count, self.added + count
         return np.arange(first, end)
 

@@ -1,6 +1,7 @@
 """Checks a commit and works out its effect, changing nothing, so that applying it cannot fail."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,7 @@ class Write:
     slots: Ints  # of distinct rows; applying fills in those of new rows
     is_new: Bools
     new_rows: int
-    new_keys: list[str] | None
+    new_keys: Sequence[str | None] | None
     columns: dict[str, tuple[Ints | None, Ints]]  # which of the rows get the field (None for all), and their cells
     gets_field: Bools | slice
     tags: list[m.Tag] | None
@@ -66,7 +67,9 @@ def _prepare(partition: Partition, put: m.Put, extents: list[m.Stored]) -> Write
         for some_rows, _ in written.values():
             gets_field[some_rows] = True
 
-    new_keys = None if rows.keys is None else [key for key, there in zip(rows.keys, found.tolist()) if not there]
+    new_keys = None
+    if rows.keys is not None:
+        new_keys = [key for key, there in zip(_key_of_each_row(put), found.tolist()) if not there]
     new_rows = len(slots) - int(np.count_nonzero(found))
     live = _referred([cells for _, cells in written.values()], extents)
     return Write(rows.partition, slots, ~found, new_rows, new_keys, written, gets_field, tags, live)
@@ -82,11 +85,32 @@ def _resolve(partition: Partition, put: m.Put) -> tuple[Ints, Bools]:
         repeated = [key for key, count in Counter(rows.keys).items() if count > 1]
         raise InvalidRequest(f"Got duplicated keys in one put: {some(repeated)}")
     slots, found = partition.select(rows)
+    if put.has_key is not None:
+        slots, found = _with_keyless_rows(put, slots, found)
     if len(slots) != put.count:
         raise InvalidRequest(f"the put has {put.count} rows, but names {len(slots)}")
     if rows.keys is None and not found.all():
         raise missing_rows(rows, found)
     return slots, found
+
+
+def _with_keyless_rows(put: m.Put, keyed_slots: Ints, keyed_found: Bools) -> tuple[Ints, Bools]:
+    has_key = np.frombuffer(put.has_key or b"", np.uint8) != 0
+    if put.rows.keys is None or np.count_nonzero(has_key) != len(put.rows.keys):
+        raise InvalidRequest("a put must have a key for each row that it marks as having one")
+    slots = np.zeros(len(has_key), np.int64)
+    slots[has_key] = keyed_slots
+    found = np.zeros(len(has_key), bool)
+    found[has_key] = keyed_found
+    return slots, found
+
+
+def _key_of_each_row(put: m.Put) -> Sequence[str | None]:
+    keys = put.rows.keys or []
+    if put.has_key is None:
+        return keys
+    remaining = iter(keys)
+    return [next(remaining) if has_key else None for has_key in put.has_key]
 
 
 def _referred(columns: list[Ints], extents: list[m.Stored]) -> dict[int, int]:

@@ -132,6 +132,7 @@ class Put(Part):
     count: Annotated[int, Meta(ge=0, le=MAX_RESERVED_ROWS)]
     columns: Annotated[dict[Name, Cells], Meta(max_length=MAX_FIELDS)] = {}
     tags: list[Tag] | None = None
+    has_key: bytes | None = None  # a byte for each row, if the keys are those of only some rows; the others are new
 
 
 class Commit(Message):

@@ -1,6 +1,7 @@
 """The key-value calls."""
 
 import asyncio
+import math
 import threading
 import warnings
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from calls import Calls
 from support import eventually, intact, numbered
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 import transfer_queue as tq
 
@@ -92,20 +93,81 @@ def test_leaving_out_a_field_that_some_rows_have_warns_or_with_strict_raises(kv,
     kv.kv_batch_put(list("abc"), "p", numbered(0, 3))
     kv.kv_batch_put(list("ac"), "p", {"reward": torch.ones(2)})
     with pytest.warns(UserWarning, match=r"'reward'.*'b'"):
-        assert "reward" not in list(kv.kv_batch_get(list("abc"), "p", selected).keys())
+        got = kv.kv_batch_get(list("abc"), "p", selected)
+    assert "reward" not in list(got.keys())
+    assert len(got) == 3
     with pytest.raises(ValueError, match=r"'reward'.*'b'"):
         kv.kv_batch_get(list("abc"), "p", selected, strict=True)
 
 
-def test_an_optional_field_that_no_row_has_is_left_out_quietly_unless_strict(kv):
-    kv.kv_put("a", "p", {"n": 1})
+def test_optional_fields_that_no_row_has_are_left_out_with_one_warning_unless_strict(kv):
+    kv.kv_batch_put(["a", "b"], "p", {"n": [1, 2]})
     kv.kv_put("other", "p", {"experts": 1})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert list(kv.kv_batch_get("a", "p", ["n", "experts", "never"]).keys()) == ["n"]
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for key in "ab":
+            assert list(kv.kv_batch_get(key, "p", ["n", "experts", "never"]).keys()) == ["n"]
+    (warning,) = shown
+    assert "'experts', 'never'" in str(warning.message)
     for field in ("experts", "never"):
         with pytest.raises(ValueError, match=field):
             kv.kv_batch_get("a", "p", ["n", field], strict=True)
+
+
+@pytest.mark.parametrize("selected", [["never"], ["experts"], ["experts", "never"], ["reward", "never"]])
+def test_selecting_only_what_the_rows_lack_is_an_error_that_names_it(kv, selected):
+    kv.kv_batch_put(["a", "b"], "p", {"n": [1, 2]})
+    kv.kv_put("a", "p", {"reward": 1})
+    kv.kv_put("other", "p", {"experts": 1})
+    with pytest.raises(ValueError, match=".*".join(selected)):
+        kv.kv_batch_get(["a", "b"], "p", selected)
+
+
+def padded_batch():
+    """Rows 0, 1, 0, 0 of every kind of column. Equal values need not have equal bytes."""
+    rows = [0, 1, 0, 0]
+    lines = [torch.arange(3), torch.arange(5)]
+    return {
+        "dense": torch.tensor([[math.nan, 0], [1, 2], [-math.nan, 0], [math.nan, -0.0]]),
+        "jagged": torch.nested.as_nested_tensor([lines[row] for row in rows], layout=torch.jagged),
+        "plain": [{"a": 1, "b": math.nan}, "other", {"b": math.nan, "a": 1}, {"a": 1, "b": math.nan}],
+        "object": [{"array": np.full(1000 + row, math.nan)} for row in rows],
+        "inner": TensorDict({"n": torch.tensor(rows)}, [4]),
+        "shared": NonTensorData("s" * 1000, batch_size=[4]),
+    }
+
+
+def test_repeated_keys_with_equal_values_are_written_once(kv, store):
+    tags = [{"score": math.nan, "ids": torch.arange(2)} for _ in range(4)]
+    tags[1] = None
+    meta = kv.kv_batch_put(list("abaa"), "p", padded_batch(), tags)
+    assert meta.keys == ["a", "b"]
+    assert repr(meta.tags) == repr([tags[0], {}]) == repr(list(kv.kv_list("p")["p"].values()))
+    got = kv.kv_batch_get_by_meta(meta, layout="auto")
+    assert got["dense"].nan_to_num(9).tolist() == [[9, 0], [1, 2]]
+    assert [row.tolist() for row in got["jagged"].unbind()] == [[0, 1, 2], [0, 1, 2, 3, 4]]
+    assert repr(got.get("plain").tolist()) == repr([{"a": 1, "b": math.nan}, "other"])
+    assert [len(cell["array"]) for cell in got.get("object").tolist()] == [1000, 1001]
+    assert got["inner", "n"].tolist() == [0, 1]
+    assert got["shared"] == "s" * 1000
+    assert kv.kv_batch_put(list("bb"), "p", {"n": torch.ones(2)}).keys == ["b"]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        torch.tensor([1.0, 5.0, math.nan]),
+        [torch.zeros(2, 3), torch.ones(1), torch.zeros(3, 2)],
+        [torch.zeros(2, dtype=torch.int32), torch.ones(1), torch.zeros(2)],
+        ["x", "y", "z"],
+        [{"array": np.zeros(2)}, None, {"array": np.ones(2)}],
+        TensorDict({"n": torch.arange(3)}, [3]),
+    ],
+)
+def test_repeated_keys_with_different_values_are_refused(kv, column):
+    with pytest.raises(tq.FieldError, match=r"key 'a'.*field 'bad'"):
+        kv.kv_batch_put(list("aba"), "p", {"fine": torch.ones(3), "bad": column})
+    assert kv.kv_list() == {}
 
 
 def test_a_get_by_meta_reads_only_the_metas_fields(kv):
@@ -154,7 +216,8 @@ def test_a_key_that_is_used_again_has_nothing_of_the_cleared_row(kv):
     [
         ({}, ValueError, "at least one"),
         ({"keys": [], "tags": []}, ValueError, "empty list"),
-        ({"keys": ["a", "a"], "tags": [{}, {}]}, ValueError, "duplicated keys: 'a'"),
+        ({"keys": ["a", "a"], "tags": [{"t": 1}, {"t": 2}]}, ValueError, "duplicated key 'a'.*'t'"),
+        ({"keys": ["a", "a"], "tags": [{}, {"t": None}]}, ValueError, "duplicated key 'a'.*'t'"),
         ({"keys": ["a", 1], "tags": [{}, {}]}, TypeError, "string"),
         ({"keys": {"a", "b"}, "fields": numbered(0, 2)}, TypeError, "order"),
         ({"keys": ["a", "k" * 5000], "tags": [{}, {}]}, ValueError, "longer"),

@@ -18,6 +18,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from PIL import Image
 from tensordict import MetaData, NonTensorData, NonTensorStack, TensorDict, UnbatchedTensor, lazy_stack
 
@@ -370,6 +371,44 @@ def test_the_padded_layout_pads_every_axis(client):
 def test_a_padding_value_that_the_dtype_cannot_hold_is_an_error(client, value):
     with pytest.raises(tq.FieldError, match=r"padding_value.*'x'"):
         round_trip(client, [torch.ones(n, dtype=torch.int8) for n in (1, 2)], layout="padded", padding_value=value)
+
+
+def put_ids_and_mask(client):
+    rows = [torch.ones(length, dtype=torch.int64) for length in (1, 2)]
+    return client.put({"ids": rows, "mask": rows, "inputs": {"ids": rows, "mask": rows}}, partition_id="p")
+
+
+def padding_in(batch):
+    return [batch[field][0, 1].item() for field in ("ids", "mask", ("inputs", "ids"), ("inputs", "mask"))]
+
+
+@pytest.mark.parametrize(
+    ("padding", "wanted"),
+    [
+        ({"ids": 151643, "not read": 0.5}, [151643, 0, 0, 0]),
+        (OmegaConf.create({"inputs.ids": 7}), [0, 0, 7, 0]),
+        ({"inputs": 7, "inputs.mask": 0}, [0, 0, 7, 0]),
+        ({}, [0, 0, 0, 0]),
+    ],
+)
+def test_the_padding_value_may_be_given_by_field(client, store, padding, wanted):
+    meta = put_ids_and_mask(client)
+    assert padding_in(client.get_data(meta, layout="padded", padding_value=padding)) == wanted
+    by_hand = tq.TransferQueueClient("a", store.info, layout="padded", padding_value=padding)
+    assert padding_in(by_hand.get_data(meta)) == wanted
+    by_hand.close()
+
+
+def test_a_deployments_padding_value_may_be_given_by_field(start_store):
+    conf = OmegaConf.create("client: {layout: padded, padding_value: {ids: 151643}}")
+    client = start_store(conf).client
+    assert padding_in(client.get_data(put_ids_and_mask(client))) == [151643, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("padding", "words"), [({"x": "0"}, "field 'x'"), ({1: 0}, "names of fields"), ([0], "dict")])
+def test_a_wrong_padding_value_says_what_is_wrong(client, padding, words):
+    with pytest.raises(tq.InvalidRequest, match=words):
+        round_trip(client, torch.ones(1), padding_value=padding)
 
 
 def test_the_layout_comes_from_the_call_then_the_client_then_the_default(client, store):

@@ -1,7 +1,6 @@
 """The key-value calls, on the client that `init` made. Each is also offered as `async_…`."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +13,15 @@ from transfer_queue.client.connection import as_name, as_names
 from transfer_queue.client.loop import awaitable, both
 from transfer_queue.client.steps import Op, Point, blocking
 from transfer_queue.codec.batch import Batch
+from transfer_queue.codec.layouts import Padding
+from transfer_queue.codec.repeats import without_repeats
 from transfer_queue.codec.tensors import DataParser, row_as_columns
 from transfer_queue.errors import FieldError, InvalidRequest, WrongType, some
 from transfer_queue.interface import get_client
 from transfer_queue.metadata import KVBatchMeta
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
-from transfer_queue.wire.values import wrap_tags, wrap_where
+from transfer_queue.wire.values import unwrap, wrap_tags, wrap_where
 
 Tag = Mapping[Any, Any]
 
@@ -49,7 +50,10 @@ def _kv_batch_put(
     *,
     timeout: float | None = None,
 ) -> Op[KVBatchMeta]:
-    """Adds or replaces fields of these rows, and merges their tags, all at once."""
+    """Adds or replaces fields of these rows, and merges their tags, all at once.
+
+    A key may be repeated if its rows are equal. It is then written once, and is in the result once.
+    """
     if isinstance(keys, set | frozenset):
         raise WrongType("keys must be in the order of their rows, so not a set")
     keys, partition = as_keys(keys), as_name(partition_id, "partition_id")
@@ -58,8 +62,6 @@ def _kv_batch_put(
     access, timeout = get_client().connection.open(timeout)
     if fields is None and tags is None:
         raise InvalidRequest("Please provide at least one parameter of fields or tag.")
-    if len(keys) > 1 and len(set(keys)) < len(keys):
-        raise InvalidRequest(f"Got duplicated keys: {some([key for key, count in Counter(keys).items() if count > 1])}")
     batch = Batch(len(keys), {}) if fields is None else encode(fields, data_parser, len(keys))
     if batch.size != len(keys):
         raise InvalidRequest(
@@ -72,10 +74,14 @@ def _kv_batch_put(
             raise InvalidRequest(f"keys with length {len(keys)} does not match length of tags {len(tags)}")
         batch.tags = wrap_tags(tags)
     batch.keys = keys
+    distinct_keys = list(dict.fromkeys(keys))
+    if len(distinct_keys) < len(keys):
+        batch = without_repeats(batch)
     written = yield from access.put_rows(partition, batch, timeout)
     common = sorted(field for field, present in written.fields.items() if present is None or 0 not in present)
-    merged = written.tags or tags or [None] * len(keys)
-    return KVBatchMeta(keys, [tag or {} for tag in merged], partition, common)  # type: ignore[misc]
+    # The store sends the tags back only if they differ from those that it was given.
+    merged = written.tags or unwrap(batch.tags) or [None] * batch.size
+    return KVBatchMeta(distinct_keys, [tag or {} for tag in merged], partition, common)
 
 
 def _kv_batch_get(
@@ -85,46 +91,63 @@ def _kv_batch_get(
     *,
     strict: bool = False,
     layout: str | None = None,
-    padding_value: float | None = None,
+    padding_value: Padding | None = None,
     device: Any = None,
     timeout: float | None = None,
 ) -> Op[TensorDict]:
     """These rows, in this order, with the selected fields that all of them have.
 
-    Leaving out a field that some rows do have warns; with `strict`, any absence is an error.
+    Leaving out a field warns; with `strict`, it is an error. So is selecting a field that no row has, unless some
+    other field is returned.
     """
     client = get_client()
     access, timeout = client.connection.open(timeout)
-    decoder = client.decoder(access, layout, padding_value, device)
+    decoder = client.decoder(access, layout, padding_value, device)  # type: ignore[arg-type, unused-ignore]
     names, partition = as_keys(keys), as_name(partition_id, "partition_id")
     selected = None if select_fields is None else as_fields(select_fields)
-    left_out: dict[str, str] = {}
+    in_no_row: list[str] = []
+    in_some_rows: list[str] = []  # for each such field, a sentence that names the keys without it
 
     def complete(described: Described) -> Described:
-        left_out.clear()
+        in_no_row.clear()
+        in_some_rows.clear()
         kept = {}
         for field in described if selected is None else selected:
             present = described[field][0][:, c.KIND] if field in described else c.NOTHING
             if np.count_nonzero(present) == len(names):
                 kept[field] = described[field]
-            elif present.any() or (strict and selected is not None):
-                lacking = [key for key, kind in zip(names, present.tolist()) if not kind] or names
-                left_out[field] = f"field {field!r} is not in keys {some(lacking)} of {partition!r}"
-        if strict and left_out:
-            raise FieldError("; ".join(left_out.values()))
+            elif present.any():
+                lacking = [key for key, kind in zip(names, present.tolist()) if not kind]
+                in_some_rows.append(_not_in(field, lacking, partition))
+            elif selected is not None:
+                in_no_row.append(field)
+        if strict or (in_no_row and not kept):
+            reasons = in_some_rows + [_not_in(field, names, partition) for field in in_no_row]
+            if reasons:
+                raise _not_ready(reasons)
         return kept
 
     target = Target([m.Selection(partition, names)])
     batch = yield from access.get(target, selected, timeout, complete, decoder.allocate)
-    if not batch.columns and not (yield from client._kv_retrieve_meta(names, partition, timeout=timeout)).field_schema:
-        detail = (
-            "; ".join(left_out.values())
-            or f"keys {some(names)} of {partition!r} share no field of {selected or 'any name'}"
-        )
-        raise FieldError(f"Some fields are not ready in all the requested keys: {detail}")
-    for reason in left_out.values():
+    if not batch.columns:
+        meta = yield from client._kv_retrieve_meta(names, partition, timeout=timeout)
+        if not meta.field_schema:
+            raise _not_ready(in_some_rows or [f"keys {some(names)} of {partition!r} share no field"])
+    for reason in in_some_rows:
         warnings.warn(f"{reason}, so it is left out of the result", stacklevel=4)
+    if in_no_row:
+        # This names no keys. Python then shows it once, though a trainer selects its optional fields at every step.
+        fields = ", ".join(map(repr, in_no_row))
+        warnings.warn(f"selected fields that none of the rows has are left out of the result: {fields}", stacklevel=4)
     return decoder.decode(batch)
+
+
+def _not_in(field: str, keys: list[str], partition: str) -> str:
+    return f"field {field!r} is not in keys {some(keys)} of {partition!r}"
+
+
+def _not_ready(reasons: list[str]) -> FieldError:
+    return FieldError(f"Some fields are not ready in all the requested keys: {'; '.join(reasons)}")
 
 
 def _kv_batch_get_by_meta(

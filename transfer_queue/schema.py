@@ -15,7 +15,9 @@ def describe_column(column: Any) -> FieldSchema:
         return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": True}
     schema = {"dtype": column.dtype, "shape": None, "is_nested": column.is_nested, "is_non_tensor": False}
     if column.is_nested:
-        return schema | {ROW_SHAPES: [tuple(row.shape) for row in column.unbind()]}
+        from transfer_queue.codec.soundness import nested_rows
+
+        return schema | {ROW_SHAPES: [tuple(row.shape) for row in nested_rows(column)]}
     return schema | {"shape": tuple(column.shape[1:]) or (1,)}
 
 

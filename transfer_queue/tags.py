@@ -3,49 +3,30 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from transfer_queue.wire.equality import IMMUTABLE
+from transfer_queue.wire.equality import same_value as same_value
+
 Tag = dict[Any, Any]
 
-_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
-_all_immutable = _IMMUTABLE.issuperset
+_all_immutable = IMMUTABLE.issuperset
 
 
 def detached(tag: Mapping[Any, Any] | None) -> Tag:
     """A copy that shares nothing mutable with the original."""
     if not tag:
         return {}
-    return dict(tag) if _all_immutable(map(type, tag.values())) else copy.deepcopy(dict(tag))
+    if _all_immutable(map(type, tag.values())):
+        return dict(tag)
+    if "torch" not in sys.modules:
+        return copy.deepcopy(dict(tag))
+    from transfer_queue.codec.devices import CopyOwnValues
 
-
-def same_value(a: Any, b: Any) -> bool:
-    """Equality that tells 1 from True, takes NaN for NaN, and looks into arrays, tensors and plain objects."""
-    if a is b:
-        return True
-    if type(a) is not type(b):
-        return False
-    if type(a) in _IMMUTABLE:
-        return bool(a == b or (a != a and b != b))
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(same_value(item, b[key]) for key, item in a.items())
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(same_value, a, b))
-    if hasattr(a, "dtype") and hasattr(a, "tolist"):
-        return bool(a.dtype == b.dtype and a.shape == b.shape) and same_value(a.tolist(), b.tolist())
-    return _same_object(a, b)
-
-
-def _same_object(a: Any, b: Any) -> bool:
-    import cloudpickle
-
-    # `==` is identity for most classes, and raises for a dataclass that holds an array.
-    if cloudpickle.dumps(a) == cloudpickle.dumps(b):
-        return True
-    try:
-        return (a == b) is True
-    except (ValueError, RuntimeError):
-        return False
+    with CopyOwnValues():
+        return copy.deepcopy(dict(tag))
 
 
 class RowTags:

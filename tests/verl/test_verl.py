@@ -274,6 +274,19 @@ def test_multimodal_position_ids_are_ragged_on_their_length(keys):
     assert torch.equal(data["position_ids"].values(), positions.expand(4, -1))
 
 
+@pytest.mark.parametrize("lengths", [(10, 10), (10, 7), (3, 3)])
+def test_position_ids_whose_ragged_axis_verl_has_set_keep_their_rows(lengths):
+    rows = [torch.randint(100, (4, length)) for length in lengths]
+    columns = [tensordict_utils.nested_tensor_from_tensor_list(rows)]
+    if len(set(lengths)) == 1:
+        columns.append(torch.nested.as_nested_tensor(rows, layout=torch.jagged))
+    for column in columns:
+        data = TensorDict({"position_ids": column}, [2])
+        tensordict_utils.maybe_fix_3d_position_ids(data)
+        got = tq.kv_batch_get_by_meta(tq.kv_batch_put(["a", "b"], "train", data))
+        assert [row.tolist() for row in got["position_ids"].unbind()] == [row.tolist() for row in rows]
+
+
 @pytest.mark.parametrize("with_tensors", [True, False])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_data_proto_comes_back_and_can_be_changed_and_put_again(rows, with_tensors):

@@ -12,7 +12,7 @@ CONNECT_TIMEOUT = 60.0  # until the deployment's own `client.timeout` is known
 
 class ClientSettings(msgspec.Struct):
     layout: Literal["jagged", "auto", "padded"]
-    padding_value: int | float
+    padding_value: int | float | dict[str, int | float]
     ragged_axis: dict[str, int]
     timeout: Annotated[float, msgspec.Meta(gt=0)]
     max_attempts: Annotated[int, msgspec.Meta(ge=1)]

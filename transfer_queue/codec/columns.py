@@ -19,6 +19,7 @@ from transfer_queue.wire.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
 from transfer_queue.wire.values import encode, is_plain, type_name
 
 _decode = msgspec.msgpack.Decoder().decode
+_ONE_MORE_SHARER = c.make_kind(0, shared_by=1)
 
 
 class Column:
@@ -135,15 +136,30 @@ class Column:
         cells[present] = self.cells
         return Column(cells, self.parts)
 
+    def joined(self) -> "Column":
+        """The same cells, with all their bytes in one part on the host."""
+        if len(self.parts) == 1 and isinstance(self.parts[0], memoryview):
+            return self
+        data = allocate(self.nbytes)
+        join_into(data, self.parts)
+        return Column(self.cells, [data])
+
     def gathered(self) -> "Column":
-        """As it would be read back: with one part."""
-        joined = allocate(self.nbytes)
-        join_into(joined, self.parts)
+        """As it would be read back: with one part, which holds only these cells' bytes."""
         cells = self.cells.copy()
         addresses, sizes, places, size = arrange(cells)
         data = allocate(size)
-        copy_ranges(data, places, joined, addresses, sizes)
+        copy_ranges(data, places, self.joined().data, addresses, sizes)
         return Column(cells, [data])
+
+    def select(self, rows: Sequence[int]) -> "Column":
+        """A copy of these rows."""
+        cells = self.cells[list(rows)]
+        # A shared value's size is split among the rows that have it, so those must be counted again.
+        shared = c.shared_by(cells[:, KIND]) > 0
+        _, value_of_row, counts = np.unique(cells[shared, ADDRESS], return_inverse=True, return_counts=True)
+        cells[shared, KIND] += (counts[value_of_row] - c.shared_by(cells[shared, KIND])) * _ONE_MORE_SHARER
+        return Column(cells, self.parts).gathered()
 
     # The rest is for columns that were read.
 

@@ -1,6 +1,7 @@
 """A tensor's bytes, wherever they are."""
 
 import contextlib
+import copy
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class _Exposed:
 
 def raw_bytes(tensor: torch.Tensor) -> Buffer:
     """A dense tensor's values in row-major order, copied only if they don't lie that way."""
+    check_storage(tensor)
     if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if not (size := tensor.nbytes):
@@ -71,7 +73,37 @@ def raw_bytes(tensor: torch.Tensor) -> Buffer:
     return OnDevice(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8))
 
 
+def check_storage(tensor: torch.Tensor) -> None:
+    """A storage can be shrunk under its tensors, as FSDP does. Reading them would then read other memory."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.numel():  # a subclass may have no storage
+        return
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    held = tensor.untyped_storage().nbytes()
+    if held < needed:
+        raise FieldError(f"a tensor needs {needed:,} bytes of its storage, which has been resized to {held:,}")
+
+
 def as_tensor(data: Buffer, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(data, OnDevice):
         return data.data.view(dtype)
     return torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
+
+
+class CopyOwnValues(torch.overrides.TorchFunctionMode):
+    """Within this, `deepcopy` of a tensor gives its own values, detached.
+
+    Torch's way copies all of the storage that the tensor views, and refuses a result that needs grad.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.Tensor.__deepcopy__:
+            return function(*args, **(kwargs or {}))
+        tensor, memo = args
+        copied = tensor.detach().clone()
+        if tensor.layout is not torch.jagged:  # whose attributes are its parts, which `clone` has copied
+            vars(copied).update(copy.deepcopy(vars(tensor), memo))
+        return copied

@@ -17,6 +17,16 @@ def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torc
     return tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx - 1
 
 
+def cached_shape(tensor: NestedTensor) -> list[int | None]:
+    """The shape as it was when the tensor was built, with None for the ragged axis."""
+    return [size if type(size) is int else None for size in tensor._size]
+
+
+def cached_longest(tensor: NestedTensor) -> int | None:
+    """The length to which torch would pad the rows, if it has one at hand."""
+    return tensor._maybe_max_seqlen
+
+
 def make_jagged(values: torch.Tensor, offsets: torch.Tensor, axis: int, shortest: int, longest: int) -> torch.Tensor:
     jagged = NestedTensor(values, offsets, _ragged_idx=axis + 1)
     jagged._metadata_cache = {

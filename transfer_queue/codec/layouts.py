@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy_ranges
 from transfer_queue.wire.cells import ADDRESS, KIND, SHAPE, SIZE, Ints
 
 LAYOUTS = ("jagged", "auto", "padded")
+Padding = float | Mapping[str, float]  # for all fields, or by field
 
 
 class _Form(NamedTuple):
@@ -76,15 +77,29 @@ def _usable(device: Any) -> torch.device:
         raise InvalidRequest(f"device {device!r} can't be used: {str(error).splitlines()[0]}") from error
 
 
+def _check_padding(padding: Padding) -> None:
+    if type(padding) is int:
+        return
+    if isinstance(padding, Mapping):
+        for field, value in padding.items():
+            if not isinstance(field, str):
+                raise InvalidRequest(f"padding_value's keys must be the names of fields, not {field!r:.80}")
+            if not isinstance(value, numbers.Number):
+                raise InvalidRequest(f"padding_value for field {field!r} must be a number, not {value!r:.80}")
+    elif not isinstance(padding, numbers.Number):
+        raise InvalidRequest(f"padding_value must be a number, or a dict of numbers by field, not {padding!r:.80}")
+
+
 class Decoder:
     """Serves one get."""
 
-    def __init__(self, layout: str, padding_value: float, device: Any, ragged_axis: Mapping[str, int]) -> None:
+    def __init__(self, layout: str, padding_value: Padding, device: Any, ragged_axis: Mapping[str, int]) -> None:
         if layout not in LAYOUTS:
             raise InvalidRequest(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
-        self._layout, self._padding, self._ragged_axis = layout, padding_value, ragged_axis
-        if type(padding_value) is not int and not isinstance(padding_value, numbers.Number):
-            raise InvalidRequest(f"padding_value must be a number, not {padding_value!r:.80}")
+        _check_padding(padding_value)
+        self._layout = layout
+        self._padding = padding_value
+        self._ragged_axis = ragged_axis
         self._device = None if device is None else _usable(device)
         self._offsets: dict[bytes, tuple[torch.Tensor, int, int]] = {}
 
@@ -98,7 +113,7 @@ class Decoder:
 
     def decode(self, batch: Batch) -> TensorDict:
         columns = {field: self._column(field, batch.columns[field]) for field in sorted(batch.columns)}
-        return make_tensordict(columns, batch.size if columns else 0, self._device)
+        return make_tensordict(columns, batch.size, self._device)
 
     def empty(self, columns: Mapping[str, Any]) -> TensorDict:
         """A batch of no rows, from what `empty_column` made."""
@@ -120,10 +135,22 @@ class Decoder:
             return self._jagged(data, dtype, shapes, form)
         assert isinstance(data, memoryview)
         if form.style == "padded":
-            return self._deliver(_pad(field, data, dtype, shapes, self._padding))
+            return self._deliver(_pad(field, data, dtype, shapes, self._padding_of(field)))
         if self._device is not None and self._device.type == "meta":
             raise FieldError(f"field {field!r} is ragged on several axes, which the meta device can't hold")
         return make_strided(self._deliver(as_tensor(data, dtype)), shapes)
+
+    def _padding_of(self, field: str) -> float:
+        if not isinstance(self._padding, Mapping):
+            return self._padding
+        return self._padding.get(field, 0)
+
+    def _padding_within(self, field: str, members: Iterable[str]) -> Padding:
+        """A member of a nested TensorDict, such as `inputs.ids`, takes its own value, or else that of `inputs`."""
+        if not isinstance(self._padding, Mapping):
+            return self._padding
+        inherited = {f"{field}.{member}": self._padding_of(field) for member in members}
+        return {**inherited, **self._padding}
 
     def _form(self, field: str, cells: Ints, varying: int) -> _Form:
         first = cells[0].tolist()
@@ -192,7 +219,8 @@ class Decoder:
     def _assemble(self, field: str, values: list[Any]) -> Any:
         first = values[0]
         if all(type(value) is NestedRow and value.keys() == first.keys() for value in values):
-            inner = Decoder("padded" if self._layout == "padded" else "auto", self._padding, self._device, {})
+            layout = "padded" if self._layout == "padded" else "auto"
+            inner = Decoder(layout, self._padding_within(field, first), self._device, {})
             columns = {name: inner._leaf(f"{field}.{name}", [value[name] for value in values]) for name in first}
             return make_tensordict(columns, len(values), self._device)
         if all(_is_sparse(value) and (value.shape, value.dtype) == (first.shape, first.dtype) for value in values):

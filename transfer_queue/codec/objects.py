@@ -9,10 +9,9 @@ import pickle
 import sys
 from typing import Any
 
-import cloudpickle
 import msgspec
-import numpy as np
 
+from transfer_queue.wire import pickles
 from transfer_queue.wire.stream import HEADER
 from transfer_queue.wire.values import Unopened, encode, type_name
 
@@ -21,15 +20,17 @@ _OUT_OF_BAND = 4096
 _decode_header = msgspec.msgpack.Decoder(tuple[str, list[int]]).decode
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-            from transfer_queue.codec.tensors import reduce_tensor
+def _reduce_if_tensor(value: Any) -> Any:
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    if tensor_type is None or not isinstance(value, tensor_type):
+        return NotImplemented
+    from transfer_queue.codec.tensors import reduce_tensor
 
-            return reduce_tensor(value)
-        if type(value) is np.ndarray and not value.flags.writeable:  # it would come back read-only
-            return value.copy("K").__reduce_ex__(5)
-        return super().reducer_override(value)
+    return reduce_tensor(value)
+
+
+# Every client imports this module, so this holds for the tensors in its tags too.
+pickles.add_reducer(_reduce_if_tensor)
 
 
 def dump(value: Any) -> list[memoryview]:
@@ -42,7 +43,7 @@ def dump(value: Any) -> list[memoryview]:
             return False
         return True
 
-    _Pickler(file, protocol=5, buffer_callback=keep_in_band).dump(value)
+    pickles.Pickler(file, protocol=5, buffer_callback=keep_in_band).dump(value)
     sections = [file.getbuffer(), *large]
     header = encode((type_name(value), [len(section) for section in sections]))
     parts = [memoryview(HEADER.pack(len(header)) + header), sections[0]]
@@ -63,4 +64,4 @@ def load(cell: memoryview, allow_pickle: bool) -> Any:
     for size in sizes:
         sections.append(cell[at : at + size])
         at += size + -(at + size) % ALIGNMENT
-    return pickle.loads(sections[0], buffers=sections[1:])
+    return pickles.loads(sections[0], buffers=sections[1:])

@@ -1,5 +1,6 @@
 """Users' batches into columns. The argument is only ever read."""
 
+import itertools
 import math
 import pickle
 from collections.abc import Callable, Mapping
@@ -19,11 +20,12 @@ from tensordict import (
 
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column
-from transfer_queue.codec.devices import as_tensor, raw_bytes
-from transfer_queue.codec.internals import NestedTensor, jagged_parts, stack_values
+from transfer_queue.codec.devices import as_tensor, check_storage, raw_bytes
+from transfer_queue.codec.internals import NestedTensor, jagged_parts, make_jagged, stack_values
+from transfer_queue.codec.soundness import check_sparse, jagged_rows, nested_rows
 from transfer_queue.errors import FieldError, InvalidRequest, some
 from transfer_queue.wire import cells as c
-from transfer_queue.wire.buffers import Buffer
+from transfer_queue.wire.buffers import Buffer, allocate
 from transfer_queue.wire.values import type_name
 
 DataParser = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -35,13 +37,19 @@ _CODES = {dtype: c.CODES[name] for name, dtype in DTYPES.items()}
 _NON_TENSORS = NonTensorData, NonTensorStack, MetaData
 
 
-# Pickles in checkpoints name `NestedRow` and `build_tensor`: they must stay in this module.
+# Pickles in checkpoints name `NestedRow`, `build_tensor` and `build_subclass`: they must stay in this module.
 class NestedRow(dict[str, Any]):
     """One row of a field that is itself a TensorDict."""
 
 
 def build_tensor(data: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     return as_tensor(data, DTYPES[dtype]).view(shape)
+
+
+def build_subclass(tensor: torch.Tensor, subclass: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    built = tensor.as_subclass(subclass)
+    vars(built).update(attributes)
+    return built
 
 
 def widened(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Any:
@@ -54,14 +62,53 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
-    """How a tensor inside an object is pickled: its own values, not all of the storage that it views."""
-    if type(tensor) not in (torch.Tensor, NestedTensor):
-        return NotImplemented
-    if not _is_dense(tensor):
-        return tensor.detach().cpu().__reduce_ex__(5)
-    data = raw_bytes(tensor.detach().cpu())
-    assert isinstance(data, memoryview)
-    return build_tensor, (pickle.PickleBuffer(data), c.TYPES[_CODES[tensor.dtype]][0], tuple(tensor.shape))
+    """How a tensor inside an object or a tag is pickled: its own values, on the CPU, not the storage that it views."""
+    if type(tensor) is NestedTensor:
+        return _compact_jagged(tensor).__reduce_ex__(5)
+    if type(tensor) is not torch.Tensor:
+        return _reduce_subclass(tensor)
+    if _is_dense(tensor):
+        data = _host_bytes(tensor)
+        return build_tensor, (pickle.PickleBuffer(data), c.TYPES[_CODES[tensor.dtype]][0], tuple(tensor.shape))
+    tensor = tensor.detach().cpu()
+    if tensor.layout is torch.strided:  # it is nested or quantized
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    else:
+        check_sparse(tensor)
+    return tensor.__reduce_ex__(5)
+
+
+def _host_bytes(tensor: torch.Tensor) -> memoryview:
+    data = raw_bytes(tensor)
+    if isinstance(data, memoryview):
+        return data
+    on_host = allocate(len(data))
+    data.copy_to(on_host)
+    return on_host
+
+
+def _reduce_subclass(tensor: torch.Tensor) -> Any:
+    """A subclass that pickles itself, as Parameter does, or that wraps other tensors, is left to do so."""
+    for method in ("__reduce_ex__", "__torch_dispatch__", "__getstate__", "__setstate__"):
+        if getattr(type(tensor), method, None) is not getattr(torch.Tensor, method, None):
+            return NotImplemented
+    return build_subclass, (tensor.as_subclass(torch.Tensor), type(tensor), vars(tensor))
+
+
+def _compact_jagged(tensor: NestedTensor) -> torch.Tensor:
+    """The same rows on the CPU, with no values but theirs."""
+    rows = jagged_rows(tensor)
+    lengths = rows.lengths.tolist()
+    if rows.adjacent and sum(lengths) == rows.values.shape[rows.axis]:
+        # Jagged tensors that share their offsets go on sharing them, so they can still be multiplied.
+        values, offsets, _, _ = jagged_parts(tensor)
+    else:
+        no_rows = rows.values.narrow(rows.axis, 0, 0)
+        values = torch.cat([no_rows, *rows.unbind()], rows.axis)
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu")
+    shortest = min(lengths, default=0)
+    longest = max(lengths, default=0)
+    return make_jagged(values.detach().cpu(), offsets.cpu(), rows.axis, shortest, longest)
 
 
 def tensor_cell(tensor: torch.Tensor) -> Column | None:
@@ -117,8 +164,17 @@ def row_as_columns(row: Mapping[str, Any]) -> dict[str, Any]:
         elif value.is_nested:
             raise FieldError(f"field {field!r} is nested. Please use (async)kv_batch_put for batch operation")
         else:
-            columns[field] = value.unsqueeze(0) if value.layout is torch.strided else [value]
+            columns[field] = _as_one_row(value)
     return columns
+
+
+def _as_one_row(tensor: torch.Tensor) -> Any:
+    if tensor.layout is not torch.strided:
+        return [tensor]
+    try:
+        return tensor.unsqueeze(0)
+    except RuntimeError:  # its storage is too small for it, which is reported when the list is encoded
+        return [tensor]
 
 
 def _members(data: Any) -> dict[str, Any]:
@@ -208,15 +264,24 @@ def _row_values(value: Any, rows: int) -> list[Any]:
     if isinstance(value, NonTensorData):
         return list(value.data)
     if isinstance(value, torch.Tensor):
-        return list(value.unbind()) if value.is_nested or value.layout is torch.strided else _sparse_rows(value)
+        return _tensor_rows(value)
     if is_tensor_collection(value) or isinstance(value, Mapping):
-        return _nested_rows(value, rows)
+        return _tensordict_rows(value, rows)
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return list(value)
     raise FieldError(f"a {type_name(value)} is not a column; use a tensor, a list or a NonTensorData")
 
 
-def _nested_rows(value: Any, rows: int) -> list[Any]:
+def _tensor_rows(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.is_nested:
+        return nested_rows(tensor)
+    if tensor.layout is torch.strided:
+        check_storage(tensor)
+        return list(tensor.unbind())
+    return _sparse_rows(tensor)
+
+
+def _tensordict_rows(value: Any, rows: int) -> list[Any]:
     inner = {name: _row_values(column, rows) for name, column in _members(value).items()}
     for name, values in inner.items():
         if not isinstance(name, str):
@@ -244,33 +309,28 @@ def _code(tensor: torch.Tensor) -> int:
     return _CODES[tensor.dtype]
 
 
-def _host_ints(tensor: torch.Tensor) -> c.Ints:
-    if tensor.numel() <= 64:
-        return np.array(tensor.tolist(), np.int64)
-    data = raw_bytes(tensor.to("cpu", torch.int64))
-    assert isinstance(data, memoryview)
-    return np.frombuffer(data, np.int64)
-
-
 def _jagged(tensor: NestedTensor) -> Column:
-    values, offset_tensor, length_tensor, axis = jagged_parts(tensor)
-    offsets, shape, data = _host_ints(offset_tensor), values.shape, raw_bytes(values)
-    lengths = offsets[1:] - offsets[:-1] if length_tensor is None else _host_ints(length_tensor)
-    outer, step = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * values.itemsize
+    rows = jagged_rows(tensor)
+    values, axis, starts, lengths, _ = rows
+    shape = values.shape
+    data = raw_bytes(values)
+    # The values are a grid of bytes with `outer` lines. Each step along the ragged axis is `step` bytes of a line.
+    outer = math.prod(shape[:axis])
+    step = math.prod(shape[axis + 1 :]) * values.itemsize
     parts: list[Buffer]
-    if length_tensor is None and (outer == 1 or (len(lengths) == 1 and lengths[0] == shape[axis])):
-        parts = [data[int(offsets[0]) * step * outer : int(offsets[-1]) * step * outer]]
+    if not len(lengths):
+        parts = []
+    elif len(lengths) == 1 and lengths[0] == shape[axis]:
+        parts = [data]
+    elif rows.adjacent and outer == 1:
+        parts = [data[int(starts[0]) * step : int(starts[-1] + lengths[-1]) * step]]
     elif isinstance(data, memoryview):
         grid = np.frombuffer(data, np.uint8).reshape(outer, shape[axis] * step)
-        spans = zip((offsets * step).tolist(), (lengths * step).tolist())
+        spans = zip((starts * step).tolist(), (lengths * step).tolist())
         parts = [np.ascontiguousarray(grid[:, at : at + size]).reshape(-1).data for at, size in spans]
     else:
-        parts = [raw_bytes(values.narrow(axis, at, size)) for at, size in zip(offsets.tolist(), lengths.tolist())]
-    column = Column.of_lengths(parts, _code(values), shape, axis, lengths)
-    sizes = column.cells[:, c.SIZE].tolist()
-    if sum(sizes) != column.nbytes or min(sizes, default=0) < 0:
-        raise FieldError("the jagged tensor's offsets don't fit its values")
-    return column
+        parts = [raw_bytes(row) for row in rows.unbind()]
+    return Column.of_lengths(parts, _code(values), shape, axis, lengths)
 
 
 def _strided_nested(tensor: torch.Tensor) -> Column:
@@ -286,7 +346,9 @@ def _strided_nested(tensor: torch.Tensor) -> Column:
 
 def _sparse_rows(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Splits in one pass; indexing would scan all the values for each row."""
-    tensor = tensor.detach().cpu().to_sparse_coo().coalesce()
+    tensor = tensor.detach().cpu()
+    check_sparse(tensor)
+    tensor = tensor.to_sparse_coo().coalesce()
     if tensor.dim() == 1 or tensor.sparse_dim() < 2:
         return list(tensor.to_dense().unbind()) if tensor.dim() == 1 else [row.to_sparse() for row in tensor.to_dense()]
     indices, values = tensor.indices(), tensor.values()

@@ -6,14 +6,14 @@ In a tag, a pickled value is a msgpack extension that the controller passes on u
 import enum
 import operator
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from msgspec.msgpack import Ext
 
-from transfer_queue.errors import InvalidRequest, WrongType
+from transfer_queue.errors import FieldError, InvalidRequest, WrongType
 from transfer_queue.wire.limits import MAX_DEPTH, MAX_TAG_BYTES
 
 Tag = dict[Any, Any]
@@ -83,10 +83,10 @@ def wrap(value: Any, depth: int = 0) -> Any:
         return [wrap(item, depth + 1) for item in value]
     if type(value) is dict and all(is_plain(key) for key in value):
         return {key: wrap(item, depth + 1) for key, item in value.items()}
-    import cloudpickle
+    from transfer_queue.wire import pickles
 
     try:
-        data = cloudpickle.dumps(value)
+        data = pickles.dumps(value)
     except (pickle.PicklingError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"a {type_name(value)} can't be pickled: {error}") from error
     return Ext(1, encode(_Pickled(type_name(value), _stand_in(value), data)))
@@ -95,13 +95,19 @@ def wrap(value: Any, depth: int = 0) -> Any:
 def _stand_in(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         value = value.value
-    elif getattr(value, "shape", None) in ((), (1,)) and hasattr(value, "item"):
+    elif _holds_one_item(value):
         value = value.item()
     elif isinstance(value, tuple):
         value = [_stand_in(item) for item in value]
     elif isinstance(value, int | str) and not is_plain(value):
         value = str(value)
     return value if is_plain(value) else None
+
+
+def _holds_one_item(value: Any) -> bool:
+    if not hasattr(value, "item") or getattr(value, "is_nested", False):  # a nested tensor may have no shape
+        return False
+    return getattr(value, "shape", None) in ((), (1,))
 
 
 def _tag_key(key: Any) -> Any:
@@ -113,6 +119,13 @@ def _tag_key(key: Any) -> Any:
     return plain
 
 
+def _wrap_entry(key: Any, value: Any) -> Any:
+    try:
+        return wrap(value, 1)
+    except FieldError as error:  # a tensor that can't be stored
+        raise FieldError(f"the value of {key!r}: {error}") from error
+
+
 def wrap_tags(tags: Sequence[Mapping[Any, Any] | None]) -> list[Tag]:
     wrapped = []
     for tag in tags:
@@ -120,15 +133,18 @@ def wrap_tags(tags: Sequence[Mapping[Any, Any] | None]) -> list[Tag]:
             if tag is not None and not isinstance(tag, Mapping):
                 raise WrongType(f"a tag must be a dict, not {type_name(tag)}")
             tag = dict(tag or {})
-        plain = tag if is_plain(tag) else {_tag_key(key): wrap(value, 1) for key, value in tag.items()}
-        wrapped.append(plain)
+        if not is_plain(tag):
+            tag = {_tag_key(key): _wrap_entry(key, value) for key, value in tag.items()}
+        wrapped.append(tag)
     if len(encode(wrapped)) > MAX_TAG_BYTES and any(len(encode(tag)) > MAX_TAG_BYTES for tag in wrapped):
         raise InvalidRequest(f"a tag is larger than {MAX_TAG_BYTES:,} bytes; store large values in a field")
     return wrapped
 
 
 def load_pickled(code: int, data: Any) -> Any:
-    return pickle.loads(msgspec.msgpack.decode(data, type=_Pickled).data)
+    from transfer_queue.wire import pickles
+
+    return pickles.loads(msgspec.msgpack.decode(data, type=_Pickled).data)
 
 
 def leave_pickled(code: int, data: Any) -> Any:
@@ -145,44 +161,84 @@ def comparable(value: Any) -> Any:
     return leave_pickled(value.code, value.data) if type(value) is Ext else value
 
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
-    "in": lambda value, options: value in options,
-    "not in": lambda value, options: value not in options,
 }
+_OPERATORS = (*_COMPARISONS, "in", "not in")
 
 
 def compile_where(where: Mapping[Any, Any]) -> Callable[[Tag | None], bool]:
     """A test of tags. A tag that lacks a key, or whose value can't be compared, does not match."""
     tests = []
     for key, wanted in where.items():
-        if wanted == {}:
+        if type(wanted) is not dict:
+            wanted = {"==": wanted}
+        if not wanted:
             raise InvalidRequest(f"where: the condition on {key!r} is empty")
-        for name, operand in (wanted if type(wanted) is dict else {"==": wanted}).items():
-            if name not in _OPERATORS:
+        for name, operand in wanted.items():
+            if name in _COMPARISONS:
+                tests.append((key, _comparison(key, name, operand)))
+            elif name in _OPERATORS:
+                tests.append((key, _membership(key, name, operand)))
+            else:
                 raise InvalidRequest(f"where: unknown operator {name!r} on {key!r}; use {', '.join(_OPERATORS)}")
-            operand = [comparable(item) for item in operand] if type(operand) is list else comparable(operand)
-            if name.endswith("in") and type(operand) is not list:
-                raise InvalidRequest(f"where: {name!r} on {key!r} needs a list")
-            if type(operand) is Unopened or (name[0] in "<>" and (operand is None or type(operand) is dict)):
-                raise InvalidRequest(f"where: {key!r} can't be compared with {operand}")
-            tests.append((key, _OPERATORS[name], operand))
 
     def matches(tag: Tag | None) -> bool:
         try:
-            for key, test, operand in tests:
-                if not tag or key not in tag or not test(comparable(tag[key]), operand):
+            for key, test in tests:
+                if not tag or key not in tag or not test(tag[key]):
                     return False
         except TypeError:
             return False
         return True
 
     return matches
+
+
+def _comparison(key: Any, name: str, operand: Any) -> Callable[[Any], Any]:
+    operand = comparable(operand)
+    if type(operand) is list:
+        operand = [comparable(item) for item in operand]
+    has_no_order = operand is None or type(operand) is dict
+    if type(operand) is Unopened or (has_no_order and name not in ("==", "!=")):
+        raise InvalidRequest(f"where: {key!r} can't be compared with {operand}")
+    compare = _COMPARISONS[name]
+    return lambda value: compare(comparable(value), operand)
+
+
+def _membership(key: Any, name: str, options: Any) -> Callable[[Any], bool]:
+    options = comparable(options)
+    if type(options) is not list:
+        raise InvalidRequest(f"where: {name!r} on {key!r} needs a list")
+    members = {_as_member(option) for option in options}
+    if name == "in":
+        return lambda value: _as_member(value) in members
+    return lambda value: _as_member(value) not in members
+
+
+def _as_member(value: Any) -> Hashable:
+    """A value with no plain form, such as a UUID, is told from others by its pickle."""
+    plain = comparable(value)
+    if type(plain) is Unopened:
+        return _hashable(value)
+    return _hashable(plain)
+
+
+def _hashable(value: Any) -> Hashable:
+    """Two results are equal just when the values are, so 1, 1.0 and True stay equal, within lists and dicts too."""
+    kind = type(value)
+    if kind is list:
+        return list, tuple(map(_hashable, value))
+    if kind is dict:
+        return dict, frozenset((key, _hashable(item)) for key, item in value.items())
+    if kind is Ext:
+        return Ext, bytes(value.data)
+    return value  # type: ignore[no-any-return]
 
 
 def wrap_where(where: Mapping[Any, Any] | None) -> Tag | None:

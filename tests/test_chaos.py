@@ -31,29 +31,49 @@ def chaos(testnet, tmp_path):
     return run
 
 
+def ended_so(output, call, ending):
+    """Whether some calls of this kind ended in this way."""
+    return re.search(rf"^  {call}: .*\d {ending}", output, re.MULTILINE)
+
+
 def test_with_two_copies_no_kind_of_fault_loses_or_changes_a_row(chaos):
-    found, output = chaos("--faults 7 --lengths 0 0.1 0.3 0.8 3.5 5.5")
+    found, output = chaos("--faults 8 --lengths 0 0.1 0.1 0.3 0.8 0.8 3.5 5.5")
     assert not found, output
-    assert "7 faults" in output
+    assert "8 faults" in output
+    assert re.search(r"spilled at most: [1-9]", output), output
+    assert ended_so(output, "load", "ok"), output
+    for call in ("put", "clear", "take", "lease"):
+        assert ended_so(output, call, "Cancelled"), output
 
 
 def test_with_one_copy_every_lost_row_is_named_by_an_error(chaos):
-    found, output = chaos("--replicas 1 --faults 3 --kinds kill-unit --lengths 0.1")
+    found, output = chaos("--replicas 1 --faults 4 --kinds kill-unit --lengths 0.1")
     assert not found, output
-    assert re.search(r"get: .* RowsLost", output) and re.search(r"audit: .* RowsLost", output), output
+    for call in ("get", "audit", "save"):
+        assert ended_so(output, call, "RowsLost"), output
 
 
+# Bugs share a run only if none of them can cause another's kind of violation.
 @pytest.mark.parametrize(
-    ("bug", "faults", "violation"),
+    ("faults", "violation_by_bug"),
     [
-        ("put_field_by_field", "--kinds stop-client --lengths 0.3 --faults 3 --pause 0.002", "torn"),
-        ("read_from_the_wrong_place", "--kinds stop-client --lengths 1 --faults 1", "wrong"),
-        ("cache_listings", "--kinds stop-client --lengths 1 --faults 1", "stale"),
-        ("forget_acknowledgements", "--kinds kill-controller --lengths 0 --faults 1", "twice"),
-        ("drop_lost_rows_silently", "--kinds kill-unit --lengths 0 --faults 3 --replicas 1", "lost"),
-        ("ignore_timeouts", "--kinds stop-controller --lengths 7.5 --faults 1", "hang"),
+        (
+            "--kinds stop-client --lengths 1 --faults 3 --pause 0.005",
+            {"put_field_by_field": "torn", "forget_acknowledgements": "twice", "land_cancelled_clears_late": "undone"},
+        ),
+        (
+            "--kinds stop-controller --lengths 7.5 --faults 1",
+            {"ignore_timeouts": "hang", "read_a_wrong_byte": "wrong", "keep_the_rows_of_cancelled_takes": "stranded"},
+        ),
+        (
+            "--kinds stop-client --lengths 1 --faults 1",
+            {"spoil_the_checkpoint_when_a_save_fails": "checkpoint"},
+        ),
+        ("--kinds stop-client --lengths 1 --faults 2", {"cache_listings": "stale"}),
+        ("--kinds kill-unit --lengths 0 --faults 2 --replicas 1", {"drop_lost_rows_silently": "lost"}),
     ],
+    ids=["changes", "reads and takes", "saves", "listings", "losses"],
 )
-def test_the_checker_finds_a_planted_bug(chaos, bug, faults, violation):
-    found, output = chaos(f"--plant {bug} {faults}")
-    assert violation in found, output
+def test_the_checker_finds_planted_bugs(chaos, faults, violation_by_bug):
+    found, output = chaos(f"{faults} --plant {' '.join(violation_by_bug)}")
+    assert found >= set(violation_by_bug.values()), output

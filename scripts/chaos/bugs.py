@@ -1,91 +1,126 @@
-"""Bugs to patch into the store at run time, to show that the checker finds them."""
+"""Bugs to plant in the clients, to show that the checker finds them.
 
-import dataclasses
+Each wraps a public call, so that it behaves as it would on a faulty store, whatever is inside.
+"""
+
+import asyncio
+import contextlib
+import functools
 import itertools
-import os
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
+import transfer_queue as tq
 
-from transfer_queue.client import session
-from transfer_queue.client.access import Access
-from transfer_queue.client.units import UnitLink
-from transfer_queue.controller import changes
-from transfer_queue.controller.journal import Journal
-from transfer_queue.controller.rows import RowRequests
-from transfer_queue.controller.store import Store
-from transfer_queue.wire import messages
+BUGS: dict[str, Callable[[], None]] = {}
 
 
-def wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces a method with a function that gets the original as its first argument."""
+def bug(plant: Callable[[], None]) -> Callable[[], None]:
+    BUGS[plant.__name__] = plant
+    return plant
+
+
+def instead_of(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function or a method with one that gets the original as its first argument."""
     original = getattr(owner, name)
-    return lambda bug: setattr(owner, name, lambda *args, **kwargs: bug(original, *args, **kwargs))
+
+    def replace(faulty: Callable[..., Any]) -> None:
+        setattr(owner, name, lambda *args, **options: faulty(original, *args, **options))
+
+    return replace
 
 
+@bug
 def put_field_by_field() -> None:
-    @wrap(Access, "put")
-    def put(original: Any, self: Access, target: Any, batch: Any, timeout: float) -> Any:
-        if batch.keys is None:
-            return (yield from original(self, target, batch, timeout))
-        for field, column in batch.columns.items():
-            written = yield from original(self, target, dataclasses.replace(batch, columns={field: column}), timeout)
-        return written
+    @instead_of(tq, "kv_batch_put")
+    def put(original: Any, keys: list[str], partition: str, batch: Any, tags: Any = None) -> None:
+        for field in list(batch.keys()):
+            original(keys, partition, batch.select(field), tags)
+            time.sleep(0.005)
 
 
-def read_from_the_wrong_place() -> None:
+@bug
+def read_a_wrong_byte() -> None:
     reads = itertools.count(1)
 
-    @wrap(UnitLink, "read")
-    def read(original: Any, self: UnitLink, keys: Any, ranges: Any, *rest: Any) -> Any:
-        return original(self, keys, ranges if next(reads) % 3 else ranges._replace(offset=ranges.offset ^ 64), *rest)
+    @instead_of(tq, "kv_batch_get")
+    def get(original: Any, *args: Any) -> Any:
+        batch = original(*args)
+        if next(reads) % 10 == 0:
+            for column in batch.values():
+                column.values()[-1] ^= 1
+        return batch
 
 
+@bug
 def cache_listings() -> None:
-    listings: dict[tuple[str, int], Any] = {}
+    @instead_of(tq, "kv_list")
+    @functools.cache
+    def list_keys(original: Any, *args: Any, **options: Any) -> Any:
+        return original(*args, **options)
 
-    @wrap(RowRequests, "list_keys")
-    def list_keys(original: Any, self: RowRequests, request: Any) -> Any:
-        return listings.setdefault((request.prefix, self._store.next_row // 200), original(self, request))
 
-
+@bug
 def forget_acknowledgements() -> None:
-    def forgotten(change: Any) -> Any:
-        return messages.Settle(change.lease, "untried") if isinstance(change, messages.Settle) else change
+    leases = itertools.count(1)
 
-    @wrap(Journal, "append")
-    def append(original: Any, self: Journal, entries: Any) -> None:
-        original(self, [msgspec.structs.replace(e, changes=list(map(forgotten, e.changes))) for e in entries])
+    @instead_of(tq.TransferQueueClient, "consume")
+    @contextlib.contextmanager
+    def consume(original: Any, *args: Any, **options: Any) -> Iterator[Any]:
+        with contextlib.suppress(InterruptedError), original(*args, **options) as leased:
+            yield leased
+            if next(leases) % 3 == 0:
+                raise InterruptedError
 
 
+@bug
 def drop_lost_rows_silently() -> None:
-    @wrap(Store, "_lose")
-    def lose(original: Any, self: Store, *args: Any) -> None:
-        original(self, *args)
-        for partition in self.partitions.values():
-            self._apply(changes.Drop(partition.name, partition.ids[partition.lost].tobytes()), None)
+    @instead_of(tq, "kv_batch_get")
+    def get(original: Any, *args: Any) -> Any:
+        try:
+            return original(*args)
+        except tq.RowsLost as error:
+            raise tq.StorageKeyNotFoundError("there is no such key") from error
 
 
+@bug
 def ignore_timeouts() -> None:
-    session.GRACE = 60.0
+    @instead_of(tq, "kv_clear")
+    def clear(original: Any, *args: Any) -> None:
+        original(*args, timeout=60)
 
 
-BUGS = {
-    bug.__name__: bug
-    for bug in (
-        put_field_by_field,
-        read_from_the_wrong_place,
-        cache_listings,
-        forget_acknowledgements,
-        drop_lost_rows_silently,
-        ignore_timeouts,
-    )
-}
+@bug
+def land_cancelled_clears_late() -> None:
+    stragglers = []
+
+    async def straggle(original: Any, *args: Any) -> None:
+        await asyncio.sleep(0.02)
+        with contextlib.suppress(tq.TransferQueueError):
+            await original(*args)
+
+    @instead_of(tq, "async_kv_clear")
+    async def clear(original: Any, *args: Any) -> None:
+        stragglers.append(asyncio.create_task(straggle(original, *args)))
+        await asyncio.shield(stragglers[-1])
 
 
-def plant(names: Sequence[str], folder: Path) -> None:
-    """In every Python process that this one starts from now on."""
-    (folder / "sitecustomize.py").write_text(f"import {__name__} as bugs\n" + "".join(f"bugs.{n}()\n" for n in names))
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
+@bug
+def keep_the_rows_of_cancelled_takes() -> None:
+    @instead_of(tq.TransferQueueClient, "async_get_meta")
+    async def take(original: Any, *args: Any, **options: Any) -> Any:
+        meta = await original(*args, **options)
+        await asyncio.sleep(0.2)
+        return meta
+
+
+@bug
+def spoil_the_checkpoint_when_a_save_fails() -> None:
+    @instead_of(tq, "save_checkpoint")
+    def save(original: Any, folder: Path, **options: Any) -> None:
+        if (folder / "metadata.json").exists():
+            (folder / "metadata.json").unlink()
+            raise tq.UnitUnavailable("the checkpoint was not saved")
+        original(folder, **options)

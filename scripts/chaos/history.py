@@ -1,25 +1,59 @@
 """What each process did, written so that a kill loses nothing. All times are on the kernel's one monotonic clock."""
 
+import asyncio
 import contextlib
 import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from transfer_queue.errors import TransferQueueError
 
 TIMEOUT = 4.0  # of every call; a little more than it takes to notice a silent unit
-MARGIN = 3.0  # the client's second of grace, the steps before it stalled, and a busy machine
 GARBAGE = -1  # in place of a stamp, for a cell that no put could have written
-FIELDS = PAYLOAD, TWIN, EXTRA = "payload", "twin", "extra"
-TAG = "tag"
 
-# The first four are on keyed rows, which change; the others are on a stream of rows that don't.
-Kind = Literal["put", "clear", "get", "list", "append", "take", "acknowledge", "audit"]
+PAYLOAD = "payload"
+TWIN = "twin"  # always put together with the payload
+EXTRA = "extra"  # always put alone
+FIELDS = (PAYLOAD, TWIN, EXTRA)
+TAG = "tag"  # the history treats a row's tag as one more field
+
+_LIFE_BITS = 32
+_MOST_ROWS_APPENDED = 16  # each appended row gets a stamp of its own, after the call's
+
+Kind = Literal[
+    # On the table, whose rows have keys and change.
+    "put",
+    "clear",
+    "get",
+    "list",
+    # On the stream, whose rows have no keys and never change.
+    "append",
+    "take",  # get_meta
+    "lease",  # entering consume
+    "acknowledge",  # leaving consume
+    "audit",
+    # On checkpoints.
+    "save",
+    "load",
+]
+Cell = tuple[int, str]  # a row's number, and a field
+Seen = dict[str, list[int | None]]  # by field, the stamp in each row; None if the row lacks the field
+
+
+class Loaded(msgspec.Struct):
+    """What a copy of the checkpoint's folder held, besides the table."""
+
+    copied_at: float
+    saved_by: int | None = None  # the stamp of the save
+    stream_size: int = 0
+    sampled_rows: list[int] = []  # of the stream
+    seen: Seen = {}
+    consumed: list[bool] = []
 
 
 class Call(msgspec.Struct, omit_defaults=True):
@@ -27,24 +61,35 @@ class Call(msgspec.Struct, omit_defaults=True):
     worker: str
     kind: Kind
     start: float
-    rows: list[int] = []  # the numbers of keys, or the ids of a stream's rows
+    rows: list[int] = []  # the numbers of keys, or the ids of the stream's rows
     fields: list[str] = []
-    end: float | None = None  # None if it never returned
+    asked_for: int = 0  # rows, by a take
+    end: float = math.inf  # stays so if the process was killed
     error: str | None = None
     message: str = ""
-    seen: dict[str, list[int | None]] = {}  # by field, the stamp in each row
+    seen: Seen = {}
+    loaded: Loaded | None = None
+
+    @property
+    def process(self) -> int:
+        return self.stamp >> _LIFE_BITS
+
+    @property
+    def killed(self) -> bool:
+        return self.end == math.inf
 
     @property
     def succeeded(self) -> bool:
-        return self.end is not None and self.error is None
+        return not self.killed and self.error is None
 
     @property
     def uncertain(self) -> bool:
-        return self.end is None or self.error == "OutcomeUnknown"
+        """Whether the caller can't tell if the call took effect."""
+        return self.killed or self.error in ("OutcomeUnknown", "Cancelled")
 
     @property
-    def ended(self) -> float:
-        return math.inf if self.end is None else self.end
+    def may_have_happened(self) -> bool:
+        return self.succeeded or self.uncertain
 
 
 class Fault(msgspec.Struct):
@@ -54,25 +99,57 @@ class Fault(msgspec.Struct):
     end: float
 
 
+class Violation(NamedTuple):
+    kind: str  # checker.py lists them
+    detail: str
+
+
 class Recorder:
     def __init__(self, folder: Path, worker: str, life: int) -> None:
         """`life` is different for each process."""
-        self._worker, self._stamps = worker, itertools.count(life << 32, 16)  # leaves a stamp for each row appended
-        self._file, self._pulse = open(folder / f"{worker}.{life}.calls", "ab", buffering=0), pulse(folder, worker)  # noqa: SIM115
+        self._worker = worker
+        self._stamps = itertools.count(life << _LIFE_BITS, _MOST_ROWS_APPENDED)
+        self._file = (folder / f"{worker}.{life}.calls").open("ab", buffering=0)
+        self._pulse = pulse(folder, worker)
 
     @contextlib.contextmanager
-    def call(self, kind: Kind, rows: Sequence[int] = (), fields: Sequence[str] = ()) -> Iterator[Call]:
+    def call(
+        self, kind: Kind, rows: Sequence[int] = (), fields: Sequence[str] = (), asked_for: int = 0
+    ) -> Iterator[Call]:
         """Writes the call down before and after it. The store's own errors are results; any other ends the client."""
-        call = Call(next(self._stamps), self._worker, kind, time.monotonic(), list(rows), list(fields))
-        self._file.write(msgspec.json.encode(call) + b"\n")
+        call = Call(next(self._stamps), self._worker, kind, time.monotonic(), list(rows), list(fields), asked_for)
+        self._write(call)
         try:
             yield call
         except TransferQueueError as error:
-            call.error, call.message = type(error).__name__, str(error)
+            call.error = type(error).__name__
+            call.message = str(error)
+        except asyncio.CancelledError:
+            call.error = "Cancelled"
+            self._finish(call)
+            raise
+        self._finish(call)
+
+    def _finish(self, call: Call) -> None:
         call.end = time.monotonic()
-        self._file.write(msgspec.json.encode(call) + b"\n")
+        self._write(call)
         if call.succeeded:
             self._pulse.touch()
+
+    def _write(self, call: Call) -> None:
+        self._file.write(msgspec.json.encode(call) + b"\n")
+
+
+def key_of(row: int) -> str:
+    return f"k{row:03}"
+
+
+def cells_in(rows: Sequence[int], seen: Seen) -> dict[Cell, int | None]:
+    cells = {}
+    for field, stamps in seen.items():
+        for row, stamp in zip(rows, stamps, strict=True):
+            cells[row, field] = stamp
+    return cells
 
 
 def pulse(folder: Path, worker: str) -> Path:
@@ -81,7 +158,11 @@ def pulse(folder: Path, worker: str) -> Path:
 
 
 def read_calls(folder: Path) -> list[Call]:
-    # What follows the last newline was cut short by a kill.
-    lines = (line for path in folder.glob("*.calls") for line in path.read_bytes().split(b"\n")[:-1])
-    calls = {call.stamp: call for call in map(msgspec.json.Decoder(Call).decode, lines)}
+    """In the order of their starts."""
+    calls = {}
+    for path in folder.glob("*.calls"):
+        # What follows the last newline was cut short by a kill.
+        for line in path.read_bytes().split(b"\n")[:-1]:
+            call = msgspec.json.decode(line, type=Call)
+            calls[call.stamp] = call
     return sorted(calls.values(), key=lambda call: call.start)

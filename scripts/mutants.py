@@ -1,0 +1,149 @@
+""".venv/bin/python scripts/mutants.py [NAME ...]
+
+Shows that the tests can fail. Each bug is planted in a temporary copy of the source, and the tests meant for it are
+run there. They must pass without the bug, and fail with it. The exit status is 1 unless every bug is caught.
+
+A bug is a replacement of one piece of text. When that text changes, plant the same bug in the new code.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+COPIES = "tests/test_copies_in_progress.py"
+WORK = "tests/test_work_done.py"
+CAUGHT = "caught"
+
+
+class Mutant(NamedTuple):
+    path: str  # under transfer_queue/
+    right: str
+    wrong: str
+    tests: list[str]
+
+
+MUTANTS = {
+    "readers-pin-nothing": Mutant(
+        path="storage/server.py",
+        right="self._pins[peer] += slots or ()",
+        wrong="(self._shelf.release if isinstance(request, m.Pin) else self._pins[peer].extend)(slots or ())",
+        tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_reused"],
+    ),
+    "pin-released-before-zmq-has-sent": Mutant(
+        path="storage/server.py",
+        right="if tracker.done:",
+        wrong="if True:",
+        tests=[f"{COPIES}::test_memory_that_zmq_has_yet_to_send_is_not_reused"],
+    ),
+    "pinned-extent-is-spilled": Mutant(
+        path="storage/shelf.py",
+        right="in queue.items() if not slot.pins",
+        wrong="in queue.items()",
+        tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_spilled"],
+    ),
+    "cancelled-put-commits": Mutant(
+        path="client/access.py",
+        right="yield Point.CHECK  # a caller that gave up",
+        wrong="pass  # a caller that gave up",
+        tests=[f"{COPIES}::test_a_put_that_is_cancelled_while_it_copies_never_commits"],
+    ),
+    "no-snapshot-is-taken": Mutant(
+        path="controller/server.py",
+        right="self._journal.compact_if_due()",
+        wrong="pass",
+        tests=[
+            f"{WORK}::test_a_snapshot_replaces_a_journal_of_large_changes",
+            f"{WORK}::test_a_snapshot_replaces_a_journal_of_many_changes",
+        ],
+    ),
+    "each-take-rescans-all-rows": Mutant(
+        path="controller/ready.py",
+        right="changed_since(self._position)",
+        wrong="changed_since(None)",
+        tests=[f"{WORK}::test_a_take_does_not_go_through_all_the_rows"],
+    ),
+    "puts-are-never-merged": Mutant(
+        path="client/access.py",
+        right="if batch.size <= 64 and",
+        wrong="if False and",
+        tests=[f"{WORK}::test_small_puts_in_flight_together_share_their_requests"],
+    ),
+}
+
+
+def copy_source(tree: Path) -> None:
+    for folder in ("transfer_queue", "tqctl", "tests"):
+        shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tree)
+
+
+def run_tests(tree: Path, tests: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=line", *tests],
+        cwd=tree,
+        env={**os.environ, "PYTHONPATH": str(tree)},  # so that the servers import the copy too
+        capture_output=True,
+        text=True,
+    )
+
+
+def verdict_on(mutant: Mutant, tree: Path) -> str:
+    path = tree / "transfer_queue" / mutant.path
+    if not path.exists():
+        return f"CAN'T BE PLANTED: the code has moved, and there is no {mutant.path}"
+    source = path.read_text()
+    matches = source.count(mutant.right)
+    if matches != 1:
+        return f"CAN'T BE PLANTED: the code has moved, and {mutant.path} has {mutant.right!r} {matches} times, not once"
+
+    without_bug = run_tests(tree, mutant.tests)
+    if without_bug.returncode != 0:
+        return f"UNPROVEN: its tests fail without it\n{without_bug.stdout}{without_bug.stderr}"
+
+    path.write_text(source.replace(mutant.right, mutant.wrong))
+    reasons = []
+    for test in mutant.tests:
+        output = run_tests(tree, [test]).stdout
+        # A test that fails in any other way, such as by an import error, has not noticed the bug.
+        failed_assertions = [line for line in output.splitlines() if line.startswith(str(tree)) and is_assertion(line)]
+        if not failed_assertions:
+            return f"NOT CAUGHT by an assertion of {test}\n{output}"
+        reasons += [line.removeprefix(f"{tree}/") for line in failed_assertions]
+    return "\n    ".join([CAUGHT, *reasons])
+
+
+def is_assertion(line: str) -> bool:
+    return ": assert " in line or ": AssertionError" in line
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MUTANTS)} (default: all)")
+    names = parser.parse_args().names or list(MUTANTS)
+    for name in names:
+        if name not in MUTANTS:
+            parser.error(f"there is no bug named {name!r}")
+
+    caught = 0
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="mutant-") as folder:
+            tree = Path(folder).resolve()
+            copy_source(tree)
+            verdict = verdict_on(MUTANTS[name], tree)
+        print(f"{name}: {verdict}", flush=True)
+        if verdict.startswith(CAUGHT):
+            caught += 1
+    print(f"{caught} of {len(names)} bugs were caught")
+    if caught < len(names):
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

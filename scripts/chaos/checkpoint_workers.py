@@ -71,7 +71,7 @@ class Inspector(Worker):
         self._sample_stream(call.loaded)
 
     def _read_table(self) -> Seen:
-        tags = tq.kv_list(TABLE)[TABLE]
+        tags = tq.kv_list(TABLE).get(TABLE, {})
         seen: Seen = {field: [None] * len(ALL_ROWS) for field in [*FIELDS, TAG]}
         for row in ALL_ROWS:
             key = key_of(row)

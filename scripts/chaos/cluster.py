@@ -78,10 +78,13 @@ class Cluster:
         return self.store.processes[name].pid
 
     def start_worker(self, name: str) -> None:
+        """Returns once the worker is attached: where the store is out of reach, `tq.init()` may start another."""
+        pulse(self._folder, name).unlink(missing_ok=True)
         parent = self._parents[name[-1]]
         assert parent.stdin and parent.stdout
         print(name, next(self._lives), file=parent.stdin, flush=True)
         self._worker_pids[name] = int(parent.stdout.readline())
+        self._await_pulses([name])
 
     def begin(self) -> None:
         self.start_worker("filler-a")
@@ -89,7 +92,7 @@ class Cluster:
         for name in [*WORKERS, "inspector-a"]:
             self.start_worker(name)
         # The first fault should find a checkpoint to spoil.
-        self._await_pulses(["saver-b"])
+        self._await(self._lack_of_a_checkpoint)
         self.recover()
 
     def recover(self) -> None:
@@ -120,6 +123,11 @@ class Cluster:
         for name in workers:
             (self._folder / f"{name}.finish").touch()
         self._await(unfinished)
+
+    def _lack_of_a_checkpoint(self) -> list[str]:
+        if (self._folder / "checkpoint" / "metadata.json").exists():
+            return []
+        return ["the first save does not succeed"]
 
     def _store_problems(self) -> list[str]:
         try:

@@ -153,7 +153,7 @@ def cells_in(rows: Sequence[int], seen: Seen) -> dict[Cell, int | None]:
 
 
 def pulse(folder: Path, worker: str) -> Path:
-    """A file that the worker makes whenever a call succeeds."""
+    """A file that the worker makes once it is attached, and whenever a call succeeds."""
     return folder / f"{worker}.pulse"
 
 

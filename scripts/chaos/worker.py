@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import transfer_queue as tq
-from scripts.chaos.history import Recorder
+from scripts.chaos.history import Recorder, pulse
 from scripts.chaos.rows import LARGE_LENGTH, SHARED_ROWS
 
 
@@ -19,6 +19,7 @@ class Worker:
         self._pause = pause
         self.attach()
         self.client = tq.get_client()
+        pulse(folder, name).touch()
 
     def attach(self) -> None:
         tq.init()

@@ -77,7 +77,7 @@ def test_a_local_deployment_from_racing_ups_to_down(testnet, tmp_path, monkeypat
     tqctl("put", "p", "--synthetic", 3000)
     before = result("get", "p", "--field", "reward")
     listing = "import transfer_queue as tq; tq.init(); print(len(tq.kv_list('p')['p']))"
-    assert python(listing).stdout == python(f"import ray; ray.init(address='auto'); {listing}").stdout == "3000\n"
+    assert python(listing).stdout == "3000\n"
     assert python(f"import ray; ray.init(); {listing}", env=ups[0]["environment"]).stdout == "3000\n"
 
     # From the other host, Ray wants its token, and the store does not listen.

@@ -1,6 +1,7 @@
 """The commands that need Ray."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -20,6 +21,7 @@ from transfer_queue.cluster import discovery, local
 from transfer_queue.cluster.standalone import Standalone
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+RAY_HAS_TOKENS = tuple(map(int, importlib.metadata.version("ray").split(".")[:2])) >= (2, 52)
 
 
 def our_processes():
@@ -83,8 +85,11 @@ def test_a_local_deployment_from_racing_ups_to_down(testnet, tmp_path, monkeypat
     # From the other host, Ray wants its token, and the store does not listen.
     (host, _), (_, on_other_host) = testnet
     ray_port, store_port = (ups[0][what].rpartition(":")[2] for what in ("ray_address", "controller"))
-    stranger = python(f"import ray; ray.init('{host}:{ray_port}')", on_other_host, {"RAY_AUTH_TOKEN": "wrong"})
-    assert "AuthenticationError" in stranger.stderr
+    if RAY_HAS_TOKENS:
+        wrong = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"}
+        assert (
+            "AuthenticationError" in python(f"import ray; ray.init('{host}:{ray_port}')", on_other_host, wrong).stderr
+        )
     assert (
         "Refused" in python(f"import socket; socket.create_connection(('{host}', {store_port}))", on_other_host).stderr
     )
@@ -164,7 +169,8 @@ def test_up_spreads_over_a_running_cluster_and_down_leaves_it_running(testnet, m
     assert [unit["host"] for unit in units] == [a, b, a, b]
     elsewhere = {"TQCTL_HOME": "elsewhere"}
     assert result("put", "p", "--synthetic", 8, "--address", address, env=elsewhere)["rows"] == 8
-    assert "token" in error("status", "--address", address, code=1, env=elsewhere | {"RAY_AUTH_TOKEN": "wrong"})
+    if RAY_HAS_TOKENS:
+        assert "token" in error("status", "--address", address, code=1, env=elsewhere | {"RAY_AUTH_TOKEN": "wrong"})
 
     actors = [psutil.Process(actor["pid"]) for actor in (result("status")["controller"], *units)]
     actors[0].suspend()
@@ -248,33 +254,19 @@ def head(testnet, monkeypatch):
     return local.current_address()
 
 
-# The two hosts share their processes, so Ray would join a driver on either to the head. A task can be placed.
-START_ON_OTHER_HOST = """
-import os, ray, transfer_queue as tq
-
-@ray.remote(num_cpus=0, resources={f"node:{os.environ['TESTNET_B']}": 0.01})
-def up():
-    from transfer_queue.cluster import deployment
-
-    deployment.start(tq.config.resolve({"backend": {"SimpleStorage": {"num_data_storage_units": 4}}}), detached=True)
-
-ray.get(up.remote())
-"""
-
-
 def test_units_end_with_the_controllers_node_and_down_ends_those_that_are_stuck(testnet, head):
     b, on_b = testnet[1]
     assert "not a node of the Ray cluster" in error("status", "--address", head, code=3, prefix=on_b)
 
     node = start_node(b, on_b, f"--address={head}")
-    started = python(START_ON_OTHER_HOST, env={"RAY_ADDRESS": head})
-    assert started.returncode == 0, started.stderr
+    tqctl("up", "--units", 4, "--address", head, prefix=on_b)
     free, stuck = [psutil.Process(unit["pid"]) for unit in result("status")["units"] if unit["host"] != b]
     stuck.suspend()
     lose(node)
     eventually(lambda: not is_alive(free), 60)
-    assert result("down")["leftover_units"] == 1
+    assert result("down")["leftover_units"] >= 1  # Ray may still be restarting those of the lost node
     eventually(lambda: not is_alive(stuck))
+    assert discovery.all_records() == []
 
 
 def test_a_unit_whose_node_dies_moves_only_to_a_node_with_the_required_resource(testnet, head):

@@ -101,14 +101,15 @@ def _has_another_network(pid: int) -> bool:
         return False
 
 
-def _has_node_here(address: str) -> bool:
-    """Only ports are compared, because a head has many names."""
+def _node_here(address: str) -> str | None:
+    """The IP address of this host's node of that cluster. Only ports are compared, because a head has many names."""
     port = address.rpartition(":")[2]
     for raylet in _raylets():
         with contextlib.suppress(psutil.Error):
-            if _flags(raylet).get("--gcs-address", "").endswith(f":{port}"):
-                return True
-    return False
+            flags = _flags(raylet)
+            if flags.get("--gcs-address", "").endswith(f":{port}"):
+                return flags.get("--node_ip_address")
+    return None
 
 
 def is_from_another_host(record: Record) -> bool:
@@ -219,7 +220,8 @@ def connected(address: str, quiet: bool = True) -> Iterator[None]:
     """Joins the cluster as a driver for the length of the block. If `quiet`, `sys.stdout` leads nowhere in it."""
     if not responds(address):
         raise Unreachable(f"no Ray cluster answers at {address}")
-    if not _has_node_here(address):  # Ray would end this process without a word
+    node = _node_here(address)
+    if node is None:  # Ray would end this process without a word
         raise Unreachable(
             f"this host is not a node of the Ray cluster at {address}: run this on one that is,"
             f" or first run `ray start --address {address} --num-cpus 0` here"
@@ -233,7 +235,8 @@ def connected(address: str, quiet: bool = True) -> Iterator[None]:
             stack.enter_context(_without_rays_messages())
         try:
             with _without_uv_upload():
-                ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
+                # Left to choose, Ray may join us to any node whose processes it can see, such as a container's.
+                ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, _node_ip_address=node)
         except (ray.exceptions.RayError, ConnectionError, RuntimeError) as error:
             cause = f"could not join the Ray cluster at {address}: {' '.join(str(error).split())}"
             if "Authentication" in type(error).__name__:

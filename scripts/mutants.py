@@ -48,9 +48,9 @@ MUTANTS = {
         tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_spilled"],
     ),
     "cancelled-put-commits": Mutant(
-        path="client/access.py",
-        right="yield Point.CHECK  # a caller that gave up",
-        wrong="pass  # a caller that gave up",
+        path="client/loop.py",
+        right="while not self.cancelled:",
+        wrong="while True:",
         tests=[f"{COPIES}::test_a_put_that_is_cancelled_while_it_copies_never_commits"],
     ),
     "no-snapshot-is-taken": Mutant(
@@ -70,8 +70,8 @@ MUTANTS = {
     ),
     "puts-are-never-merged": Mutant(
         path="client/access.py",
-        right="if batch.size <= 64 and",
-        wrong="if False and",
+        right="if batch.size <=",
+        wrong="if False and batch.size <=",
         tests=[f"{WORK}::test_small_puts_in_flight_together_share_their_requests"],
     ),
 }

@@ -254,7 +254,7 @@ def test_rows_are_cleared_once_each_named_task_has_read_them():
     machine.call(m.Settle(machine.last_rows.lease, "done"))
     machine.take("p", 2, task="b")
     assert machine.last_rows.receipt and machine.store.partitions["p"].rows == 2
-    machine.call(m.Ping(), notices=[m.Finish(m.Selection("p", ids=machine.last_rows.ids), "b")])
+    machine.call(m.Ping(), notices=[m.HasRead([machine.last_rows.receipt], machine.last_rows.ids, ["x"])])
     assert machine.store.partitions["p"].rows == 0 and not machine.store.catalog.extents
 
 

@@ -59,6 +59,10 @@ class CapacityError(TransferQueueError):
     """The store, or a partition, has no room for a put."""
 
 
+class OutOfResources(TransferQueueError):
+    """This process has run out of file descriptors, memory, address space or threads."""
+
+
 class OutcomeUnknown(TimedOut):
     """A change was sent but not confirmed: all of it took effect, or none."""
 
@@ -88,6 +92,14 @@ class CheckpointError(TransferQueueError, ValueError):
 
 class ExtentsDropped(TransferQueueError):
     """A commit came after its extents were given up. The client writes them again."""
+
+
+class Aborted(TransferQueueError):
+    """A call arrived after its client had given it up, and so did nothing."""
+
+
+class Paused(TransferQueueError):
+    """The controller can't write its journal, and so did nothing. The client asks again."""
 
 
 BY_NAME = {

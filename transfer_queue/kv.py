@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from transfer_queue.client.access import Described, Target
+from transfer_queue.client.access import MOST_MERGED_ROWS, Described, Target
 from transfer_queue.client.api import Where, as_fields, as_keys, encode
 from transfer_queue.client.connection import as_name, as_names
-from transfer_queue.client.loop import awaitable, both
-from transfer_queue.client.steps import Op, Point, blocking
+from transfer_queue.client.loop import both
+from transfer_queue.client.steps import Op
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.layouts import Padding
 from transfer_queue.codec.repeats import without_repeats
@@ -57,9 +57,8 @@ def _kv_batch_put(
     if isinstance(keys, set | frozenset):
         raise WrongType("keys must be in the order of their rows, so not a set")
     keys, partition = as_keys(keys), as_name(partition_id, "partition_id")
-    if data_parser is not None or len(keys) > 64:
-        yield Point.ALONE
-    access, timeout = get_client().connection.open(timeout)
+    may_merge = data_parser is None and len(keys) <= MOST_MERGED_ROWS
+    access, deadline = yield from get_client().connection.open(timeout, may_merge)
     if fields is None and tags is None:
         raise InvalidRequest("Please provide at least one parameter of fields or tag.")
     batch = Batch(len(keys), {}) if fields is None else encode(fields, data_parser, len(keys))
@@ -77,7 +76,7 @@ def _kv_batch_put(
     distinct_keys = list(dict.fromkeys(keys))
     if len(distinct_keys) < len(keys):
         batch = without_repeats(batch)
-    written = yield from access.put_rows(partition, batch, timeout)
+    written = yield from access.put_rows(partition, batch, deadline)
     common = sorted(field for field, present in written.fields.items() if present is None or 0 not in present)
     # The store sends the tags back only if they differ from those that it was given.
     merged = written.tags or unwrap(batch.tags) or [None] * batch.size
@@ -101,7 +100,7 @@ def _kv_batch_get(
     other field is returned.
     """
     client = get_client()
-    access, timeout = client.connection.open(timeout)
+    access, deadline = yield from client.connection.open(timeout)
     decoder = client.decoder(access, layout, padding_value, device)  # type: ignore[arg-type, unused-ignore]
     names, partition = as_keys(keys), as_name(partition_id, "partition_id")
     selected = None if select_fields is None else as_fields(select_fields)
@@ -128,9 +127,9 @@ def _kv_batch_get(
         return kept
 
     target = Target([m.Selection(partition, names)])
-    batch = yield from access.get(target, selected, timeout, complete, decoder.allocate)
+    batch = yield from access.get(target, selected, deadline, complete, decoder.allocate)
     if not batch.columns:
-        meta = yield from client._kv_retrieve_meta(names, partition, timeout=timeout)
+        meta = yield from client._kv_retrieve_meta(names, partition, timeout=deadline.left)
         if not meta.field_schema:
             raise _not_ready(in_some_rows or [f"keys {some(names)} of {partition!r} share no field"])
     for reason in in_some_rows:
@@ -201,8 +200,8 @@ def _kv_wait(
     return KVBatchMeta(names, [tag or {} for tag in rows.tags or ()], partition, common)
 
 
-kv_put, async_kv_put = blocking(_kv_put), awaitable(_kv_put, merge=True)
-kv_batch_put, async_kv_batch_put = blocking(_kv_batch_put), awaitable(_kv_batch_put, merge=True)
+kv_put, async_kv_put = both(_kv_put)
+kv_batch_put, async_kv_batch_put = both(_kv_batch_put)
 kv_batch_get, async_kv_batch_get = both(_kv_batch_get)
 kv_batch_get_by_meta, async_kv_batch_get_by_meta = both(_kv_batch_get_by_meta)
 kv_list, async_kv_list = both(_kv_list)

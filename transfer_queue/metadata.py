@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from numbers import Number
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,12 +25,17 @@ if TYPE_CHECKING:
 _nrl_scalar_schema_patched = True
 
 
+class Grants(NamedTuple):
+    leases: frozenset[int] = frozenset()  # a put is refused once one of these has been lost
+    receipts: frozenset[int] = frozenset()  # a get tells the controller what it has read of these
+
+
 class BatchMeta:
     """Some rows and some of their fields, with each row's tag (`custom_meta`).
 
     `extra_info` belongs to the batch as a whole and is never sent to the store. `epoch` identifies the
-    deployment that issued the ids; it is None on a meta built by hand. `receipt` is set by a take from a
-    partition that clears consumed rows: the task, and the fields whose reading lets the rows go.
+    deployment that issued the ids; it is None on a meta built by hand. `grants` are the leases and
+    receipts that its rows were handed out under, if any.
     """
 
     __slots__ = (
@@ -39,9 +44,9 @@ class BatchMeta:
         "extra_info",
         "field_schema",
         "global_indexes",
+        "grants",
         "partition_ids",
         "production_status",
-        "receipt",
     )
 
     def __init__(
@@ -70,7 +75,7 @@ class BatchMeta:
             _check_length("custom_meta", custom_meta, size)
         self._tags = RowTags(size, [detached(tag) for tag in custom_meta] if custom_meta else None)
         self.epoch = epoch
-        self.receipt: tuple[str, tuple[str, ...]] | None = None
+        self.grants: Grants | None = None
 
     @classmethod
     def empty(cls, extra_info: Mapping[str, Any] | None = None) -> BatchMeta:
@@ -149,11 +154,12 @@ class BatchMeta:
         merged.production_status &= other.production_status
         merged.extra_info.update(other.get_all_extra_info())
         merged.epoch = epoch
+        merged.grants = _joined_grants([self, other])
         return merged
 
     def _with_fields(self, schema: Mapping[str, FieldSchema], tags: RowTags) -> BatchMeta:
         meta = BatchMeta(self.global_indexes, self.partition_ids, schema, self.production_status, epoch=self.epoch)
-        meta.receipt = self.receipt
+        meta.grants = self.grants
         meta.extra_info, meta._tags = self.get_all_extra_info(), tags
         return meta
 
@@ -163,7 +169,7 @@ class BatchMeta:
         """The rows at these positions, in this order."""
         rows = _positions(sample_indices, self.size, "Sample")
         meta = BatchMeta(extra_info=self.extra_info, epoch=self.epoch)
-        meta.receipt = self.receipt
+        meta.grants = self.grants
         meta._take_rows(self, rows)
         meta._tags = self._tags.select(rows)
         return meta
@@ -223,7 +229,7 @@ class BatchMeta:
             _joined_extra_info(parts),
             epoch=epoch,
         )
-        joined.receipt = parts[0].receipt if len({part.receipt for part in parts}) == 1 else None
+        joined.grants = _joined_grants(parts)
         joined._tags = RowTags.concat(part._tags for part in parts)
         return joined
 
@@ -290,12 +296,12 @@ class BatchMeta:
     def __getstate__(self) -> tuple[Any, ...]:
         partitions = self.partition_ids[:1] if len(set(self.partition_ids)) == 1 else self.partition_ids
         status = np.asarray(self.production_status, np.int8).tobytes()
-        origin = self.epoch, self.receipt
+        origin = self.epoch, self.grants
         return self.global_indexes, partitions, self.field_schema, status, self.extra_info, self._tags, origin
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.global_indexes, partitions, self.field_schema, status, self.extra_info, self._tags, origin = state
-        self.epoch, self.receipt = origin
+        self.epoch, self.grants = origin
         self.partition_ids = partitions * self.size if len(partitions) == 1 else partitions
         self.production_status = np.frombuffer(status, np.int8).copy()
 
@@ -445,6 +451,15 @@ def _common_epoch(parts: Sequence[BatchMeta]) -> int | None:
     if len(epochs) > 1:
         raise ValueError("these metas come from different deployments, or from before and after a checkpoint load")
     return epochs.pop() if epochs else None
+
+
+def _joined_grants(parts: Sequence[BatchMeta]) -> Grants | None:
+    grants = [part.grants for part in parts if part.grants]
+    if not grants:
+        return None
+    leases = frozenset(chain.from_iterable(its.leases for its in grants))
+    receipts = frozenset(chain.from_iterable(its.receipts for its in grants))
+    return Grants(leases, receipts)
 
 
 def _joined_extra_info(parts: Sequence[BatchMeta] | Sequence[KVBatchMeta]) -> dict[str, Any]:

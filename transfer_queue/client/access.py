@@ -1,5 +1,7 @@
 """Puts and gets of columns, with their retries. Nothing here needs torch."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,22 +9,31 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from transfer_queue.client.session import Session
+from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.session import Session, Staging
 from transfer_queue.client.settings import ClientSettings
 from transfer_queue.client.steps import Backoff, Offer, Op, Point
 from transfer_queue.client.transfers import TARGET_BITS, Missed, NoRoom, Transfers
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column, arrange
-from transfer_queue.errors import CapacityError, ExtentsDropped, InvalidRequest, TimedOut, UnitUnavailable, some
+from transfer_queue.errors import (
+    Aborted,
+    CapacityError,
+    ExtentsDropped,
+    InvalidRequest,
+    TimedOut,
+    UnitUnavailable,
+    some,
+)
 from transfer_queue.wire import buffers
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.buffers import Buffer
 from transfer_queue.wire.cells import ADDRESS, SIZE, Ints
-from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES
+from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES, MAX_PUT_ROWS
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeForm
+    pass
 
 T = TypeVar("T")
 Allocator = Callable[[str, Ints, int, int], Buffer]
@@ -30,6 +41,7 @@ Described = dict[str, tuple[Ints, int]]  # each field's cells, and the axes on w
 
 # A unit that has died is known to be lost well within this; one that is only slow gets this long.
 _UNIT_PATIENCE = 10.0
+MOST_MERGED_ROWS = 64
 
 
 @dataclass(slots=True)
@@ -39,6 +51,7 @@ class Target:
     rows: list[m.Selection]
     positions: list[Ints] | None = None
     epoch: int | None = None
+    leases: Sequence[int] = ()  # that the rows were handed out under
 
     @classmethod
     def of_ids(cls, ids: Sequence[int], partitions: Sequence[str], epoch: int | None) -> "Target":
@@ -86,6 +99,11 @@ def _puts(target: Target, size: int, described: Mapping[str, Ints], tags: Sequen
     ]
 
 
+def check_row_count(rows: int) -> None:
+    if rows > MAX_PUT_ROWS:
+        raise InvalidRequest(f"a put has {rows:,} rows; the limit is {MAX_PUT_ROWS:,}")
+
+
 def _new_rows(partition: str, batch: Batch) -> Target:
     keys = [key for key in batch.keys or () if key is not None]
     if not keys:
@@ -104,47 +122,51 @@ class Access:
 
     def adopt(self, settings: ClientSettings) -> None:
         self.settings = self.transfers.settings = settings
-        self.session.may_use_streams = settings.transport == "auto"
 
     # Writing
 
-    def put(self, target: Target, batch: Batch, timeout: float, wait: bool = True) -> Op[list[m.Written]]:
+    def put(self, target: Target, batch: Batch, deadline: Deadline, wait: bool = True) -> Op[list[m.Written]]:
         """The batch's tags must be wrapped already."""
-        started, tries = time.monotonic(), Backoff(timeout)
+        started = time.monotonic()
+        check_row_count(batch.size)
         described, parts = _lay_out(batch)
-        commit = m.Commit(_puts(target, batch.size, described, batch.tags), [], target.epoch, wait, True)
+        puts = _puts(target, batch.size, described, batch.tags)
+        commit = m.Commit(puts, [], target.epoch, wait, can_write_again=True, leases=list(target.leases))
+        tries = Backoff(deadline)
         while True:
-            commit.extents = yield from self.stage(parts, target.rows if wait else None, timeout)
             try:
-                written: list[m.Written] = yield from self.commit(commit, list[m.Written], timeout)
+                with Staging(self.session) as staging:
+                    yield from self.stage(staging, parts, target.rows if wait else None, deadline)
+                    commit.extents = staging.extents
+                    written: list[m.Written] = yield from self.call(commit, list[m.Written], deadline)
+                break
             except ExtentsDropped as error:
                 if not (yield from tries.pause()):
                     raise UnitUnavailable(f"a put into {target.rows[0].partition!r} failed: {error}") from error
-                if wait:
-                    yield from self.call(m.AwaitAdmission(commit), None, tries.left)
-            else:
-                self.session.record_time("put", started)
-                return written
+            if wait:
+                yield from self.call(m.AwaitAdmission(commit), None, tries.deadline)
+        self.session.record_time("put", started)
+        return written
 
-    def put_rows(self, partition: str, batch: Batch, timeout: float) -> Op[m.Written]:
+    def put_rows(self, partition: str, batch: Batch, deadline: Deadline) -> Op[m.Written]:
         """New rows, or rows by key. A small put on an event loop may be merged with others."""
-        if batch.size <= 64 and (nbytes := batch.nbytes) <= EXTENT_BYTES // 4:
-            group = self, partition, batch.keys is None, tuple(batch.columns)
-            merged: m.Written | None = yield Offer(
-                group, batch.keys or (), nbytes, batch, lambda batches: self._put_together(partition, batches, timeout)
-            )
+        if batch.size <= MOST_MERGED_ROWS and (nbytes := batch.nbytes) <= EXTENT_BYTES // 4:
+            # Merged puts share a deadline, so they must be from the same second.
+            group = partition, batch.keys is None, tuple(batch.columns), deadline.second
+            together = functools.partial(self._put_together, partition, deadline)
+            merged: m.Written | None = yield Offer(group, batch.keys or (), nbytes, batch, together)
             if merged is not None:
                 return merged
         else:
             yield Point.ALONE
-        return (yield from self.put(_new_rows(partition, batch), batch, timeout))[0]
+        return (yield from self.put(_new_rows(partition, batch), batch, deadline))[0]
 
-    def _put_together(self, partition: str, batches: list[Batch], timeout: float) -> Op[list[m.Written] | None]:
-        """None if any of them might be refused, or have to wait: each then goes alone, and meets its own fate."""
+    def _put_together(self, partition: str, deadline: Deadline, batches: list[Batch]) -> Op[list[m.Written] | None]:
+        """None if any of them is refused, must wait or is cancelled: each then goes alone, and meets its own fate."""
         joined = Batch.concat(batches)
         try:
-            (whole,) = yield from self.put(_new_rows(partition, joined), joined, timeout, wait=False)
-        except (InvalidRequest, CapacityError):
+            (whole,) = yield from self.put(_new_rows(partition, joined), joined, deadline, wait=False)
+        except (InvalidRequest, CapacityError, Aborted):
             return None
         results, first = [], 0
         for batch in batches:
@@ -155,55 +177,57 @@ class Access:
             first = end
         return results
 
-    def put_stream(self, partition: str, batches: Iterable[Batch], timeout: float) -> Op[m.Amount]:
+    def put_stream(self, partition: str, batches: Iterable[Batch], deadline: Deadline) -> Op[m.Amount]:
         """Copies each batch in as it comes, and commits them all at once."""
-        extents: list[m.Stored] = []
-        outlines, size = [], 0
-        try:
+        outlines = []
+        amount = m.Amount(0, 0)
+        with Staging(self.session) as staging:
             for batch in filter(lambda batch: batch.size, batches):
-                described, parts = _lay_out(batch, len(extents) << EXTENT_BITS)
-                extents += yield from self.stage(parts, _new_rows(partition, batch).rows, timeout, extents)
+                deadline.renew()  # the time that the batch took to come was the caller's
+                amount.rows += batch.size
+                amount.bytes += batch.nbytes
+                check_row_count(amount.rows)
+                described, parts = _lay_out(batch, len(staging.extents) << EXTENT_BITS)
+                yield from self.stage(staging, parts, _new_rows(partition, batch).rows, deadline)
                 columns = {field: Column(cells, []) for field, cells in described.items()}
                 outlines.append(Batch(batch.size, columns, batch.keys, batch.tags))
-                size += batch.nbytes
             if not outlines:
-                return m.Amount(0, 0)
+                return amount
             whole = Batch.concat(outlines)
             described = {field: column.cells for field, column in whole.columns.items()}
-            commit = m.Commit(_puts(_new_rows(partition, whole), whole.size, described, whole.tags), extents)
+            (put,) = _puts(_new_rows(partition, whole), whole.size, described, whole.tags)
             if whole.keys is not None and 0 < whole.keys.count(None) < whole.size:
-                commit.puts[0].has_key = bytes(key is not None for key in whole.keys)
-        except BaseException:
-            self.transfers.abandon(extents)
-            raise
-        yield from self.commit(commit, list[m.Written], timeout)
-        return m.Amount(whole.size, size)
+                put.has_key = bytes(key is not None for key in whole.keys)
+            deadline.renew()
+            yield from self.call(m.Commit([put], staging.extents), list[m.Written], deadline)
+        return amount
 
     def stage(
-        self, parts: list[Buffer], rows: list[m.Selection] | None, timeout: float, held: Sequence[m.Stored] = ()
-    ) -> Op[list[m.Stored]]:
+        self, staging: Staging, parts: list[Buffer], rows: list[m.Selection] | None, deadline: Deadline
+    ) -> Op[None]:
         """Writes extents for these rows, waiting for room; with None for the rows, it does not wait."""
-        reserve, tries = 0.0, Backoff(timeout)
-        while parts:
+        if not parts:
+            return
+        if not self.session.is_up:  # what is written meanwhile may not be let in
+            yield from self.session.await_link(deadline)
+        tries = Backoff(deadline)
+        with contextlib.suppress(NoRoom):
+            return self.transfers.write(staging, parts, {}, deadline)
+        size = sum(map(len, parts))
+        if rows is None:
+            raise CapacityError(f"no unit has room for {size:,} bytes")
+        request = m.AwaitSpace(rows, size, held=sum(extent.size for extent in staging.extents))
+        while (yield from tries.pause()):
+            request.ticket = self.session.new_number()
             try:
-                return self.transfers.write(parts, reserve, timeout, len(held))
-            except NoRoom:
-                size, kept = sum(map(len, parts)), sum(extent.size for extent in held)
-            if rows is not None:
-                reserve = yield from self.call(m.AwaitSpace(rows, size, kept, reserve), float, tries.left)
-            if rows is None or not (yield from tries.pause()):
-                raise CapacityError(
-                    f"no unit has room for {size:,} bytes" + (f" of {rows[0].partition!r}" if rows else "")
-                )
-        return []
-
-    def commit(self, request: m.Commit | m.Moved | m.Restore, reply: "TypeForm[T]", timeout: float) -> Op[T]:
-        try:
-            yield Point.CHECK  # a caller that gave up may have changed its buffers while they were read
-            return (yield from self.call(request, reply, timeout))
-        except BaseException:
-            self.transfers.abandon(request.extents)  # the controller ignores this if the commit did happen
-            raise
+                limits: dict[int, int] = yield from self.call(request, dict[int, int], tries.deadline)
+                deadline.renew()
+                with contextlib.suppress(NoRoom):
+                    return self.transfers.write(staging, parts, limits, deadline)
+            finally:
+                self.session.notify(m.ReturnTicket(request.ticket))
+            request.again = True
+        raise CapacityError(f"no unit has room for {size:,} bytes of {rows[0].partition!r}")
 
     # Reading
 
@@ -211,19 +235,20 @@ class Access:
         self,
         target: Target,
         fields: list[str] | None,
-        timeout: float,
+        deadline: Deadline,
         choose: Callable[[Described], Described],
         allocate: Allocator = lambda field, cells, varying, size: buffers.allocate(size),
         with_labels: bool = False,
     ) -> Op[Batch]:
         """`choose` says which of the fields to read, or raises. Labels are for rows of one partition."""
-        started, tries = time.monotonic(), Backoff(timeout)
+        started = time.monotonic()
+        tries = Backoff(deadline)
         request = m.Locate(target.rows, fields, target.epoch, with_labels=with_labels)
         try:
             while True:
-                located: m.Located = yield from self.call(request, m.Located, timeout)
+                located: m.Located = yield from self.call(request, m.Located, deadline)
                 try:
-                    columns = self._read(choose(target.describe(located.rows)), located.extents, allocate, timeout)
+                    columns = self._read(choose(target.describe(located.rows)), located.extents, allocate, deadline)
                     break
                 except Missed as missed:
                     patient = missed.silent_unit is None or time.monotonic() < started + _UNIT_PATIENCE
@@ -231,7 +256,7 @@ class Access:
                         raise _unread(target, missed) from None
                 # Some of what was copied may be older than the rest, so everything is read again. This time the
                 # extents are held, or a row that is overwritten often could outrun a long read for ever.
-                request.hold = request.hold or self.session.new_hold()
+                request.hold = request.hold or self.session.new_number()
         finally:
             if request.hold:
                 self.session.notify(m.Thaw(request.hold))
@@ -242,11 +267,11 @@ class Access:
         return batch
 
     def _read(
-        self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, timeout: float
+        self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, deadline: Deadline
     ) -> dict[str, Column]:
         columns, ranges = {}, []
         if described and len(next(iter(described.values()))[0]) == 1:
-            return self._read_row(described, extents, allocate, timeout)
+            return self._read_row(described, extents, allocate, deadline)
         for index, (field, (stored, varying)) in enumerate(described.items()):
             cells = stored.copy()
             addresses, sizes, places, size = arrange(cells)
@@ -255,12 +280,12 @@ class Access:
         if ranges:
             addresses, sizes, places = ranges[0] if len(ranges) == 1 else map(np.concatenate, zip(*ranges))
             self.transfers.read(
-                [column.parts[0] for column in columns.values()], addresses, sizes, places, extents, timeout
+                [column.parts[0] for column in columns.values()], addresses, sizes, places, extents, deadline
             )
         return columns
 
     def _read_row(
-        self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, timeout: float
+        self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, deadline: Deadline
     ) -> dict[str, Column]:
         """One cell needs no arranging, and numpy's fixed costs would be most of a small get."""
         columns, wanted = {}, []
@@ -271,7 +296,7 @@ class Access:
             columns[field] = Column(cells, [buffer], varying)
             if size:
                 wanted.append((buffer, address))
-        self.transfers.fill(wanted, extents, timeout)
+        self.transfers.fill(wanted, extents, deadline)
         return columns
 
 

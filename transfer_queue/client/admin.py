@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from transfer_queue.client.channels import until
+from transfer_queue.client.channels import Disconnected
 from transfer_queue.client.connection import Connection, as_name, as_names
+from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.steps import run
 from transfer_queue.errors import FieldError, StorageKeyNotFoundError, TimedOut, some
 from transfer_queue.wire import messages as m
 from transfer_queue.wire import reports as r
 from transfer_queue.wire.info import Endpoint
+from transfer_queue.wire.limits import MAX_COUNT
 from transfer_queue.wire.values import wrap_tags, wrap_where
 
 if TYPE_CHECKING:
@@ -94,20 +97,22 @@ class Admin:
     def logs(self, timeout: float = 2.0) -> dict[str, list[str] | None]:
         """The lines of the controller and of each unit; None for one that does not answer."""
         logs: dict[str, list[str] | None] = {"controller": self._call(m.Inspect("log"), list[str])}
-        access = self.connection.open(None)[0]
+        access, _ = run(self.connection.open(None))
         for member in access.session.roster.values():
             logs[member.endpoint.name] = None
-            with contextlib.suppress(OSError):
-                link = access.transfers.link(member)
-                logs[member.endpoint.name] = link.ask(m.ReadLog(), list[str], until(timeout, member.endpoint))
+            check = functools.partial(Deadline(timeout).check, member.endpoint)
+            with contextlib.suppress(Disconnected, TimedOut):
+                logs[member.endpoint.name] = access.transfers.link(member).ask(m.ReadLog(), list[str], check)
         return logs
 
     def reach(self, timeout: float = 2.0) -> dict[str, Reach]:
-        access, found = self.connection.open(None)[0], {}
+        access, _ = run(self.connection.open(None))
+        found = {}
         for member in access.session.roster.values():
-            link, check = access.transfers.link(member), until(timeout, member.endpoint)
+            link = access.transfers.link(member)
+            check = functools.partial(Deadline(timeout).check, member.endpoint)
             reach = found[member.endpoint.name] = Reach(None, member.endpoint.host == access.session.host, False)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Disconnected, TimedOut):
                 link.ask(m.Ping(), None, check)
                 started = time.monotonic()
                 link.ask(m.Ping(), None, check)
@@ -118,14 +123,14 @@ class Admin:
 
     def put_batches(self, batches: "Iterable[Batch]", partition: str) -> m.Amount:
         """All of the batches become visible at once, or none does. Only one is in this process's memory at a time."""
-        access, timeout = self.connection.open(None)
+        access, deadline = run(self.connection.open(None))
 
         def checked(batch: "Batch") -> "Batch":
             keys = batch.keys and [key if key is None else as_name(key, "key") for key in batch.keys]
             columns = {as_name(field, "a field's name"): column for field, column in batch.columns.items()}
             return dataclasses.replace(batch, columns=columns, keys=keys, tags=batch.tags and wrap_tags(batch.tags))
 
-        return run(access.put_stream(as_name(partition, "partition"), map(checked, batches), timeout))
+        return run(access.put_stream(as_name(partition, "partition"), map(checked, batches), deadline))
 
     def read(
         self,
@@ -166,6 +171,8 @@ class Admin:
             raise
 
     def _list(self, selection: m.Selection, fields: list[str] | None, limit: int | None) -> m.Rows:
+        if limit is not None:
+            limit = min(limit, MAX_COUNT)
         rows: m.Rows = self._call(m.Locate([selection], fields, with_extents=False, limit=limit), m.Located).rows[0]
         if unknown := [field for field in fields or () if field not in rows.columns]:
             raise FieldError(f"field {some(unknown)} not found in partition {selection.partition!r}")
@@ -175,9 +182,12 @@ class Admin:
         from transfer_queue.client.access import Described, Target
         from transfer_queue.wire import cells as c
 
-        access, timeout = self.connection.open(None)
-        ids, columns = c.ints(rows.ids), list(map(c.unpack, rows.columns.values()))
-        costs = sum((cells[:, c.SIZE] for cells in columns), ids * 0 + _BATCH_BYTES // _BATCH_ROWS)
+        access, deadline = run(self.connection.open(None))
+        ids = c.ints(rows.ids)
+        columns = list(map(c.unpack_present, rows.columns.values()))
+        costs = ids * 0 + _BATCH_BYTES // _BATCH_ROWS
+        for positions, cells in columns:
+            costs[positions] += cells[:, c.SIZE]
         edges = c.runs(c.starts(costs) // _BATCH_BYTES).tolist() if len(ids) else []
 
         def held(described: Described) -> Described:
@@ -186,9 +196,10 @@ class Admin:
         def batches() -> "Iterator[Batch]":
             for first, end in itertools.pairwise(edges):
                 target = Target([m.Selection(rows.partition, ids=ids[first:end].tobytes())], None, rows.epoch)
-                yield run(access.get(target, fields, timeout, held, with_labels=True))
+                deadline.renew()
+                yield run(access.get(target, fields, deadline, held, with_labels=True))
 
-        return Reading(len(ids), sum(map(c.weight, columns)), batches())
+        return Reading(len(ids), sum(c.weight(cells) for _, cells in columns), batches())
 
     def clear(
         self,

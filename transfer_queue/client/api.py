@@ -13,11 +13,12 @@ from tensordict import TensorDict
 from transfer_queue.client import handwired
 from transfer_queue.client.access import Access, Described, Target
 from transfer_queue.client.connection import Connection, as_name, as_names
-from transfer_queue.client.loop import awaitable, both, drive
+from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.loop import both, drive
 from transfer_queue.client.metas import as_meta, batch_meta, empty_columns, empty_meta, note_written, target_of
-from transfer_queue.client.steps import Backoff, Op, Point, blocking, run
+from transfer_queue.client.steps import Backoff, Begin, Op, Point, run
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.layouts import Decoder
+from transfer_queue.codec.layouts import Decoder, Padding
 from transfer_queue.codec.tensors import DataParser, encode_batch
 from transfer_queue.errors import FieldError, InvalidRequest, StorageKeyNotFoundError, WrongType, some
 from transfer_queue.metadata import BatchMeta
@@ -25,7 +26,7 @@ from transfer_queue.sampler.builtin import at_least
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.info import ZMQServerInfo
-from transfer_queue.wire.limits import MAX_FIELDS, MAX_RESERVED_ROWS
+from transfer_queue.wire.limits import MAX_BATCH_SIZE, MAX_COUNT, MAX_FIELDS, MAX_PUT_ROWS
 from transfer_queue.wire.values import wrap_tags, wrap_where
 
 Where = Mapping[str, Any] | None
@@ -59,6 +60,18 @@ def as_ids(ids: Any) -> list[int]:
         raise WrongType(f"global_indexes must be 64-bit integers: {error}") from None
 
 
+def as_limit(least: int, name: str, value: Any, most: int = MAX_COUNT) -> int:
+    """A limit too large to reach, such as `sys.maxsize`, means the same as the largest that can be sent."""
+    return min(at_least(least, name, value), most)
+
+
+def as_batch_size(value: Any, most: int = MAX_BATCH_SIZE) -> int:
+    size = at_least(1, "batch_size", value)
+    if size > most:
+        raise InvalidRequest(f"batch_size is {size:,} rows; the limit is {most:,}")
+    return size
+
+
 class Lease:
     """Rows that have been read, and that go back to their task unless they are acknowledged."""
 
@@ -69,7 +82,9 @@ class Lease:
 
     def acknowledge(self) -> Op[None]:
         try:
-            yield from self._access.call(m.Settle(self._number, "done"), None, self._timeout)
+            deadline = Deadline(self._timeout)
+            yield Begin(deadline)
+            yield from self._access.call(m.Settle(self._number, "done"), None, deadline)
         except BaseException:
             self.give_back()
             raise
@@ -121,27 +136,25 @@ class AsyncTransferQueueClient:
         """Adds rows to a partition or, with `metadata`, adds or replaces fields on those rows."""
         if metadata is None and partition_id is None:
             raise InvalidRequest("partition_id must be provided if metadata is not given")
-        if metadata is not None or data_parser is not None:
-            yield Point.ALONE
-        access, timeout = self.connection.open(timeout)
+        access, deadline = yield from self.connection.open(timeout, may_merge=metadata is None and data_parser is None)
         batch = encode(data, data_parser, None if metadata is None else as_meta(metadata).size)
         if metadata is not None:
             if batch.size != metadata.size:
                 raise InvalidRequest(f"the data has {batch.size} rows, but the metadata has {metadata.size}")
-            return (yield from self._update(metadata, batch, timeout))
+            return (yield from self._update(access, metadata, batch, deadline))
         partition = as_name(partition_id, "partition_id")
         if not batch.size:
             return empty_meta(data, batch.columns)
-        written = yield from access.put_rows(partition, batch, timeout)
+        written = yield from access.put_rows(partition, batch, deadline)
         meta = BatchMeta(c.ints(written.ids).tolist(), [partition] * batch.size, epoch=written.epoch)
         return note_written(meta, batch, [written])
 
-    def _update(self, metadata: BatchMeta, batch: Batch, timeout: float | None) -> Op[BatchMeta]:
-        access, timeout = self.connection.open(timeout)
+    @staticmethod
+    def _update(access: Access, metadata: BatchMeta, batch: Batch, deadline: Deadline) -> Op[BatchMeta]:
         changes = metadata.changed_tags()
         batch.tags = changes and wrap_tags(changes)
         if batch.size and (batch.columns or batch.tags):
-            written = yield from access.put(target_of(metadata), batch, timeout)
+            written = yield from access.put(target_of(metadata), batch, deadline)
             metadata.mark_tags_stored()
             if batch.columns:
                 note_written(metadata, batch, written)
@@ -149,7 +162,8 @@ class AsyncTransferQueueClient:
 
     def _set_custom_meta(self, metadata: BatchMeta, *, timeout: float | None = None) -> Op[None]:
         """Merges into the rows' tags the keys that have changed since the metadata was fetched."""
-        yield from self._update(metadata, Batch(as_meta(metadata).size, {}), timeout)
+        access, deadline = yield from self.connection.open(timeout)
+        yield from self._update(access, metadata, Batch(as_meta(metadata).size, {}), deadline)
 
     # Taking
 
@@ -181,8 +195,7 @@ class AsyncTransferQueueClient:
             return batch_meta(located.rows[0])
         if mode != "insert" or where is not None:
             raise InvalidRequest(f"mode must be fetch, force_fetch or insert (which takes no where), not {mode!r}")
-        if (batch_size := at_least(1, "batch_size", batch_size)) > MAX_RESERVED_ROWS:
-            raise InvalidRequest(f"an insert asks for {batch_size:,} rows; the limit is {MAX_RESERVED_ROWS:,}")
+        batch_size = as_batch_size(batch_size, MAX_PUT_ROWS)
         commit = m.Commit([m.Put(m.Selection(partition), batch_size)])
         (written,) = yield from self.connection.call(commit, list[m.Written], timeout)
         unwritten = {field: c.pack(np.zeros((batch_size, c.SHAPE), np.int64)) for field in fields}
@@ -194,41 +207,34 @@ class AsyncTransferQueueClient:
             raise InvalidRequest("task_name is required to take rows")
         names = as_name(partition, "partition_id"), as_name(task, "task_name")
         plain_config = wrap_tags([config])[0] if config else {}
-        return m.Take(*names, as_fields(fields), at_least(1, "batch_size", size), plain_config, wrap_where(where))
+        return m.Take(*names, as_fields(fields), as_batch_size(size), plain_config, wrap_where(where))
 
     def take(self, request: m.Take, timeout: float | None) -> Op[BatchMeta]:
         rows: m.Rows = yield from self.connection.call(request, m.Rows, timeout)
-        meta = batch_meta(rows, taken=True)
-        meta.receipt = (request.task, tuple(request.fields)) if rows.receipt else None
-        return meta
+        return batch_meta(rows, taken=True)
 
-    def lease(self, request: m.Take | m.TakeShard, timeout: float | None, **options: Any) -> Op[Lease]:
-        access, timeout = self.connection.open(timeout)
+    def lease(self, access: Access, request: m.Take | m.TakeShard, deadline: Deadline, **options: Any) -> Op[Lease]:
         decoder = self.decoder(access, **options)
-        tries = Backoff(timeout)
+        tries = Backoff(deadline)
         while True:
-            rows: m.Rows = yield from access.call(request, m.Rows, timeout)
+            rows: m.Rows = yield from access.call(request, m.Rows, tries.deadline)
+            assert rows.lease is not None
+            lease = Lease(access, rows.lease, deadline.seconds)
             try:
-                return (yield from self._read_leased(access, rows, decoder, timeout, isinstance(request, m.TakeShard)))
-            except StorageKeyNotFoundError:  # a TTL, or a clear of stale rows, came between the take and the read
-                if not (yield from tries.pause()):
+                deadline.renew()
+                yield Point.CHECK
+                lease.meta = batch_meta(rows, taken=True)
+                lease.batch = yield from self._read_meta(access, lease.meta, decoder, deadline)
+                if isinstance(request, m.TakeShard):
+                    repeated = [False] * (lease.meta.size - rows.repeated) + [True] * rows.repeated
+                    lease.meta.extra_info.update(source=rows.partition, repeated=repeated)
+                yield Point.HANDOVER
+                return lease
+            except BaseException as error:
+                lease.give_back(error if isinstance(error, FieldError) else None)
+                # A TTL, or a clear of stale rows, may come between the take and the read.
+                if not isinstance(error, StorageKeyNotFoundError) or not (yield from tries.pause()):
                     raise
-
-    def _read_leased(self, access: Access, rows: m.Rows, decoder: Decoder, timeout: float, sharded: bool) -> Op[Lease]:
-        assert rows.lease is not None
-        lease = Lease(access, rows.lease, timeout)
-        try:
-            lease.meta = batch_meta(rows, taken=True)
-            yield Point.CHECK
-            lease.batch = yield from self._read_meta(access, lease.meta, decoder, timeout)
-            if sharded:
-                real = lease.meta.size - rows.repeated
-                lease.meta.extra_info.update(source=rows.partition, repeated=[False] * real + [True] * rows.repeated)
-            yield Point.HANDOVER
-        except BaseException as error:
-            lease.give_back(error if isinstance(error, FieldError) else None)
-            raise
-        return lease
 
     def _consume(
         self,
@@ -249,10 +255,13 @@ class AsyncTransferQueueClient:
         again, until they have had `max_attempts`. `options` are those of `get_data`.
         """
         take = self.describe_take(data_fields, batch_size, partition_id, task_name, sampling_config, where)
-        default = self.connection.open(timeout)[0].settings.max_attempts
-        take.lease = take.wait = True
-        take.max_attempts = default if max_attempts is None else at_least(1, "max_attempts", max_attempts)
-        return (yield from self.lease(take, timeout, **options))
+        access, deadline = yield from self.connection.open(timeout)
+        if max_attempts is None:
+            max_attempts = access.settings.max_attempts
+        take.lease = True
+        take.wait = True
+        take.max_attempts = as_limit(1, "max_attempts", max_attempts, MAX_BATCH_SIZE)
+        return (yield from self.lease(access, take, deadline, **options))
 
     @contextlib.contextmanager
     @functools.wraps(_consume, assigned=["__doc__"])
@@ -280,7 +289,7 @@ class AsyncTransferQueueClient:
 
     @staticmethod
     def decoder(
-        access: Access, layout: str | None = None, padding_value: float | None = None, device: Any = None
+        access: Access, layout: str | None = None, padding_value: Padding | None = None, device: Any = None
     ) -> Decoder:
         settings = access.settings
         padding = settings.padding_value if padding_value is None else padding_value
@@ -291,23 +300,23 @@ class AsyncTransferQueueClient:
         metadata: BatchMeta,
         *,
         layout: str | None = None,
-        padding_value: float | None = None,
+        padding_value: Padding | None = None,
         device: Any = None,
         timeout: float | None = None,
     ) -> Op[TensorDict]:
         """The current values of the metadata's fields and rows, in that order."""
-        access, timeout = self.connection.open(timeout)
-        batch = yield from self._read_meta(
-            access, as_meta(metadata), self.decoder(access, layout, padding_value, device), timeout
-        )
-        if metadata.receipt and metadata.field_schema.keys() >= set(metadata.receipt[1]):
+        access, deadline = yield from self.connection.open(timeout)
+        decoder = self.decoder(access, layout, padding_value, device)
+        batch = yield from self._read_meta(access, as_meta(metadata), decoder, deadline)
+        if metadata.grants and metadata.grants.receipts:
+            ids = np.array(metadata.global_indexes, np.int64).tobytes()
+            has_read = m.HasRead(sorted(metadata.grants.receipts), ids, metadata.field_names, metadata.epoch)
             yield Point.HANDOVER
-            for rows in target_of(metadata).rows:
-                access.session.notify(m.Finish(rows, metadata.receipt[0]))
+            access.session.notify(has_read)
         return batch
 
     @staticmethod
-    def _read_meta(access: Access, meta: BatchMeta, decoder: Decoder, timeout: float) -> Op[TensorDict]:
+    def _read_meta(access: Access, meta: BatchMeta, decoder: Decoder, deadline: Deadline) -> Op[TensorDict]:
         fields = meta.field_names
         if not (meta.size and fields):
             return decoder.empty(empty_columns(meta))
@@ -324,7 +333,7 @@ class AsyncTransferQueueClient:
                     )
             return described
 
-        return decoder.decode((yield from access.get(target_of(meta), fields, timeout, require_all, decoder.allocate)))
+        return decoder.decode((yield from access.get(target_of(meta), fields, deadline, require_all, decoder.allocate)))
 
     # Keys
 
@@ -333,12 +342,13 @@ class AsyncTransferQueueClient:
     ) -> Op[BatchMeta]:
         """The keys' rows, in that order, with the fields that all have. Empty if none of the keys exists."""
         rows = m.Selection(as_name(partition_id, "partition_id"), as_keys(keys))
+        access, deadline = yield from self.connection.open(timeout)
         if create:
             distinct = list(dict.fromkeys(rows.keys or ()))
             commit = m.Commit([m.Put(m.Selection(rows.partition, distinct), len(distinct))])
-            yield from self.connection.call(commit, list[m.Written], timeout)
+            yield from access.call(commit, list[m.Written], deadline)
         locate = m.Locate([rows], with_extents=False, with_labels=True, none_is_fine=True)
-        located: m.Located = yield from self.connection.call(locate, m.Located, timeout)
+        located: m.Located = yield from access.call(locate, m.Located, deadline)
         return batch_meta(located.rows[0], common_only=True)
 
     def _kv_retrieve_keys(
@@ -364,7 +374,7 @@ class AsyncTransferQueueClient:
             None if partition_id is None else as_name(partition_id, "partition_id"),
             wrap_where(where),
             None if prefix is None else as_name(prefix, "prefix"),
-            None if limit is None else at_least(0, "limit", limit),
+            None if limit is None else as_limit(0, "limit", limit),
         )
         return (yield from self.connection.call(request, Any, timeout))  # type: ignore[no-any-return]
 
@@ -398,7 +408,7 @@ class AsyncTransferQueueClient:
         """Replaces the partition's settings: a lifetime for rows, a limit that makes puts wait, automatic clearing."""
         if ttl is not None and not (isinstance(ttl, int | float) and ttl > 0):
             raise InvalidRequest(f"ttl must be a positive number of seconds, not {ttl!r}")
-        limit = None if max_bytes is None else at_least(1, "max_bytes", max_bytes)
+        limit = None if max_bytes is None else as_limit(1, "max_bytes", max_bytes)
         tasks = as_names(clear_when_consumed_by or [], "task")
         request = m.Configure(as_name(partition_id, "partition_id"), ttl and float(ttl), limit, tasks)
         yield from self.connection.call(request, None, timeout)
@@ -440,7 +450,7 @@ class AsyncTransferQueueClient:
         ids, flags = np.frombuffer(reply[0], np.int64), np.frombuffer(reply[1], np.int8)
         return torch.from_numpy(ids), torch.from_numpy(flags.reshape(len(ids), *row_shape))
 
-    put, async_put = blocking(_put), awaitable(_put, merge=True)
+    put, async_put = both(_put)
     set_custom_meta, async_set_custom_meta = both(_set_custom_meta)
     get_meta, async_get_meta = both(_get_meta)
     get_data, async_get_data = both(_get_data)

@@ -1,6 +1,7 @@
 """The process's connections: bounded pools that no thread or loop owns, and that a forked child lets go of."""
 
 import contextlib
+import errno
 import os
 import queue
 import time
@@ -8,17 +9,47 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
-import zmq
-
-from transfer_queue.client.workers import CORES
-from transfer_queue.errors import TimedOut
+from transfer_queue.errors import OutOfResources, Refused, TransferQueueError
 from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.stream import PROTOCOL, Stream
+from transfer_queue.wire.stream import Stream, framed
 
-Socket = zmq.Socket[bytes]
-
-# A wait for a reply is cut into slices of this length, to notice that the server has been reported dead.
+# Raises when it is time to stop waiting. A wait is cut into slices of this length, and calls it after each.
+Check = Callable[[], None]
 SLICE = 0.1
+_CONNECT_SLICE = 0.5
+
+_PEER_ERRORS = {
+    errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ENOTCONN,
+    errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM,
+}  # fmt: skip
+_SHORTAGES = {
+    errno.EMFILE: "file descriptors; see `ulimit -n`",
+    errno.ENFILE: "file descriptors, as has its whole host",
+    errno.ENOMEM: "memory or address space; see `ulimit -v`",
+    errno.ENOBUFS: "memory for sockets",
+}
+
+
+class Disconnected(Exception):
+    """The server, or the way to it, has failed."""
+
+
+class NotListening(Disconnected):
+    """Nothing listens at the address, or something else does."""
+
+
+def diagnosed(error: OSError, server: object) -> Exception:
+    """Whose fault an error is. Only the peer's becomes `Disconnected`."""
+    if isinstance(error, (ConnectionRefusedError, Refused)):
+        return NotListening(error.strerror or str(error))
+    if isinstance(error, TransferQueueError):
+        return error
+    if isinstance(error, ConnectionError) or error.errno in _PEER_ERRORS:
+        return Disconnected(error.strerror or str(error))
+    if error.errno in _SHORTAGES:
+        shortage = _SHORTAGES[error.errno]
+        return OutOfResources(f"this process can't reach {server}, as it is out of {shortage} ({error.strerror})")
+    return error
 
 
 class _Closable(Protocol):
@@ -40,8 +71,8 @@ def _let_go_after_fork() -> None:
 os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
-def open_stream(address: tuple[str, int] | str, endpoint: Endpoint, check: Callable[[], None]) -> Stream:
-    stream = Stream(address, timeout=2.0)
+def open_stream(address: tuple[str, int] | str, endpoint: Endpoint, check: Check) -> Stream:
+    stream = _connect(address, check)
     close_after_fork.add(stream)
     try:
         stream.greet(endpoint.token)
@@ -53,97 +84,108 @@ def open_stream(address: tuple[str, int] | str, endpoint: Endpoint, check: Calla
     return stream
 
 
-def receive(stream: Stream, check: Callable[[], None]) -> bytes:
-    """`check` raises when it is time to stop waiting."""
+def _connect(address: tuple[str, int] | str, check: Check) -> Stream:
+    while True:
+        try:
+            return Stream(address, _CONNECT_SLICE)
+        except TimeoutError:
+            pass
+        except BlockingIOError:  # a unix socket whose server is stopped, and whose backlog is full
+            time.sleep(SLICE)
+        check()
+
+
+def _is_end_of_slice(error: TimeoutError) -> bool:
+    return error.errno is None  # else it is the connection that has timed out
+
+
+def send(stream: Stream, payload: bytes, check: Check) -> None:
+    unsent = memoryview(framed(payload))
+    while unsent:
+        try:
+            unsent = unsent[stream.socket.send(unsent) :]
+        except TimeoutError as error:
+            if not _is_end_of_slice(error):
+                raise
+            check()
+
+
+def receive(stream: Stream, check: Check) -> bytes:
     while True:
         try:
             return stream.receive()
         except TimeoutError as error:
-            if error.errno:  # the connection's, not the slice's
+            if not _is_end_of_slice(error):
                 raise
         check()
 
 
-class _Context(zmq.Context[Socket]):
-    """Has its own `instance`, which pyzmq renews after a fork."""
-
-    _instance = None
-
-
-def open_dealer(endpoint: Endpoint) -> Socket:
-    context = _Context.instance(io_threads=max(1, min(8, CORES // 2)))
-    context.max_sockets = 1 << 15
-    dealer = context.socket(zmq.DEALER)
-    dealer.linger, dealer.rcvtimeo = 0, int(SLICE * 1000)
-    dealer.plain_username, dealer.plain_password = PROTOCOL, endpoint.token.encode()
-    dealer.ipv6 = ":" in endpoint.host
-    dealer.connect(f"tcp://{endpoint.address}")
-    return dealer
+def ask(stream: Stream, payload: bytes, check: Check) -> bytes:
+    send(stream, payload, check)
+    return receive(stream, check)
 
 
-def receive_frame(dealer: Socket, check: Callable[[], None]) -> bytes:
-    while True:
-        try:
-            return dealer.recv()
-        except zmq.Again:
-            check()
+class _Permit(Generic[C]):
+    """The right to one request at a time, and the connection that it goes by."""
 
-
-def ask(line: Stream | Socket, payload: bytes, check: Callable[[], None]) -> bytes:
-    if isinstance(line, Stream):
-        line.send(payload)
-        return receive(line, check)
-    line.send(payload, 0, copy=len(payload) < 1 << 20)
-    return receive_frame(line, check)
+    connection: C | None = None
 
 
 class Pool(Generic[C]):
-    """A connection serves one request at a time. One that fails is closed, so no reply ever arrives late."""
+    """A connection serves one request at a time. One that fails is closed, so no reply ever arrives late.
 
-    def __init__(self, size: int) -> None:
-        self._idle: list[C] = []
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+    Permits are counted by weak reference. If a KeyboardInterrupt makes a caller drop one, another takes its place.
+    """
+
+    def __init__(self, size: int, server: object, connect: Callable[[Check], C]) -> None:
+        self._size = size
+        self._server = server
+        self._connect = connect
+        self._issued: weakref.WeakSet[_Permit[C]] = weakref.WeakSet()
+        self._permits: queue.SimpleQueue[_Permit[C]] = queue.SimpleQueue()  # those not in use
         self._closed = False
-        for _ in range(size):
-            self._permits.put(None)
 
-    def use(self, connect: Callable[[], C], action: Callable[[C], R], check: Callable[[], None]) -> R:
-        while True:
-            try:
-                self._permits.get(timeout=SLICE)
-                break
-            except queue.Empty:
-                check()
-        connection = None
+    def use(self, action: Callable[[C], R], check: Check) -> R:
+        permit = None
         try:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                connection = connect()
-            result = action(connection)
-            self._idle.append(connection)
-            connection = None
-            return result
-        finally:
-            if connection is not None:
-                connection.close()
-            self._permits.put(None)
-            if self._closed:
-                self.close()
+            permit = self._acquire(check)
+            if permit.connection is None:
+                permit.connection = self._connect(check)
+            result = action(permit.connection)
+        except BaseException as error:
+            if permit is not None:
+                self._retire(permit)
+            if isinstance(error, OSError) and (cause := diagnosed(error, self._server)) is not error:
+                raise cause from error
+            raise
+        self._permits.put(permit)
+        if self._closed:
+            self.close_idle()
+        return result
+
+    def close_idle(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._retire(self._permits.get_nowait())
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(IndexError):
-            while True:
-                self._idle.pop().close()
+        self.close_idle()
 
+    def _acquire(self, check: Check) -> _Permit[C]:
+        try:
+            return self._permits.get_nowait()
+        except queue.Empty:
+            pass
+        while len(self._issued) >= self._size:
+            check()
+            with contextlib.suppress(queue.Empty):
+                return self._permits.get(timeout=SLICE)
+        permit: _Permit[C] = _Permit()
+        self._issued.add(permit)
+        return permit
 
-def until(timeout: float, what: object) -> Callable[[], None]:
-    """A check that fails after this long."""
-    deadline = time.monotonic() + timeout
-
-    def check() -> None:
-        if time.monotonic() > deadline:
-            raise TimedOut(f"{what} did not answer within {timeout:.3g} s")
-
-    return check
+    def _retire(self, permit: _Permit[C]) -> None:
+        self._issued.discard(permit)
+        if permit.connection is not None:
+            permit.connection.close()

@@ -5,11 +5,12 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.session import Session
 from transfer_queue.client.settings import CONNECT_TIMEOUT, ClientSettings
-from transfer_queue.client.steps import Op
+from transfer_queue.client.steps import Begin, Op, run
 from transfer_queue.errors import InvalidRequest, NotInitialized, WrongType
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.info import Endpoint
@@ -58,25 +59,24 @@ class Connection:
                     weakref.finalize(self, here.session.close)
         return here.session
 
-    def open(self, timeout: float | None) -> tuple["Access", float]:
-        """Also gives the timeout that applies."""
+    def open(self, timeout: float | None, may_merge: bool = False) -> Op[tuple["Access", Deadline]]:
+        """Begins a call that moves rows. A put with a timeout of its own must not queue behind others."""
         here = self._here()
+        deadline = yield from self._begin(here, timeout, may_merge and timeout is None)
         if here.access is None:
             from transfer_queue.client.access import Access
 
-            session = self._connected(timeout)
             with here.lock:
-                here.access = here.access or Access(session, self.overrides)
-        return here.access, here.access.settings.timeout if timeout is None else _seconds(timeout)
+                here.access = here.access or Access(cast(Session, here.session), self.overrides)
+        return here.access, deadline
 
     def call(self, request: m.Request, reply: "TypeForm[T]", timeout: float | None) -> Op[T]:
-        session = self._connected(timeout)
-        if timeout is None:
-            timeout = self.overrides.get("timeout") or session.config["client"]["timeout"]
-        return session.call(request, reply, _seconds(timeout))
+        """A call that is one request to the controller."""
+        deadline = yield from self._begin(self._here(), timeout, may_merge=False)
+        return (yield from self.session.call(request, reply, deadline))
 
     def override(self, overrides: Mapping[str, Any]) -> None:
-        access = self.open(None)[0]
+        access, _ = run(self.open(None))
         settings = ClientSettings.of(access.session.config, {**self.overrides, **overrides})
         self.overrides.update(overrides)
         access.adopt(settings)
@@ -86,13 +86,22 @@ class Connection:
             session.close()
         self.closed = True
 
-    def _connected(self, timeout: float | None) -> Session:
-        session = self.session
-        if not session.config:
-            session.connect(
-                self.overrides.get("timeout", CONNECT_TIMEOUT) if timeout is None else max(_seconds(timeout), 1)
-            )
-        return session
+    def _begin(self, here: _PerProcess, timeout: float | None, may_merge: bool) -> Op[Deadline]:
+        """Starts the call's deadline, and connects within it if this is the first call."""
+        deadline = Deadline(self._default_timeout(here) if timeout is None else _seconds(timeout))
+        yield Begin(deadline, self if may_merge else None)
+        if here.session is None or not here.session.has_connected:
+            yield from self.session.await_link(deadline)
+            if timeout is None:
+                deadline.set_length(self._default_timeout(here))
+        return deadline
+
+    def _default_timeout(self, here: _PerProcess) -> float:
+        if "timeout" in self.overrides:
+            return float(self.overrides["timeout"])
+        if here.session is None or not here.session.has_connected:
+            return CONNECT_TIMEOUT
+        return float(here.session.config["client"]["timeout"])
 
 
 def _seconds(timeout: Any) -> float:

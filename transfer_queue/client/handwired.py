@@ -1,15 +1,16 @@
 """Joining a controller and units that the program started itself."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from transfer_queue.client.channels import until
+from transfer_queue.client.channels import Disconnected
 from transfer_queue.client.connection import Connection
 from transfer_queue.client.settings import ClientSettings
 from transfer_queue.client.steps import Op
 from transfer_queue.client.units import UnitLink
 from transfer_queue.config import packaged
-from transfer_queue.errors import ConfigError
+from transfer_queue.errors import ConfigError, UnitUnavailable
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.info import ZMQServerInfo
 
@@ -44,7 +45,7 @@ def introduce_units(connection: Connection, config: Mapping[str, Any]) -> Op[Non
     )
     if not all(isinstance(info, ZMQServerInfo) for info in infos):
         raise ConfigError("storage_unit_infos must come from process_zmq_server_info")
-    access, timeout = connection.open(None)
+    access, deadline = yield from connection.open(None)
     known = {member.endpoint.name for member in access.session.roster.values()}
     if not infos and not known:
         raise ConfigError("the config has no storage_unit_infos, and the controller has no units yet")
@@ -52,7 +53,9 @@ def introduce_units(connection: Connection, config: Mapping[str, Any]) -> Op[Non
     for endpoint in strangers:
         link = UnitLink(endpoint, zmq_only=True)
         try:
-            link.ask(m.Join(connection.controller), None, until(timeout, endpoint))
+            link.ask(m.Join(connection.controller), None, functools.partial(deadline.check, endpoint))
+        except Disconnected as error:
+            raise UnitUnavailable(f"{endpoint!r} can't be reached: {error}") from error
         finally:
             link.close()
-    yield from access.call(m.AwaitUnits([endpoint.name for endpoint in strangers]), None, timeout)
+    yield from access.call(m.AwaitUnits([endpoint.name for endpoint in strangers]), None, deadline)

@@ -1,17 +1,33 @@
 """The async driver of operations, and the merging of small puts that are in flight on one loop."""
 
 import asyncio
-import concurrent.futures
 import contextlib
-import sys
+import functools
+import math
 import threading
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
-from transfer_queue.client.steps import Offer, Op, Point, Wait, blocking, rename, run
-from transfer_queue.client.workers import steppers
+from transfer_queue.client import device_scope
+from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.steps import (
+    LONGEST_WAIT,
+    Begin,
+    Offer,
+    Op,
+    Point,
+    Sending,
+    Step,
+    Wait,
+    blocking,
+    rename,
+    run,
+)
+from transfer_queue.client.workers import latecomers, steppers
+from transfer_queue.errors import OutOfResources
 from transfer_queue.wire.limits import EXTENT_BYTES
 
 P = ParamSpec("P")
@@ -19,6 +35,7 @@ T = TypeVar("T")
 
 _MERGED_BYTES = 4 * EXTENT_BYTES
 _MERGED_PUTS = 1024
+_NO_DEADLINE = Deadline(math.inf)
 
 
 @dataclass(slots=True)
@@ -27,28 +44,24 @@ class _Done:
     error: BaseException | None = None
 
 
-_Step = Point | Wait | Offer | _Done
-
-
 class _Run:
     """One call, which a worker thread may be advancing when its caller gives up."""
 
     def __init__(self, op: Op[Any]) -> None:
-        self._op, self._lock = op, threading.Lock()
+        self._op = op
+        self._lock = threading.Lock()  # held while the operation runs
+        self._device_scope = device_scope.capture()
+        self.deadline = _NO_DEADLINE
         self.cancelled = False
-        # CUDA's current stream belongs to a thread, and copies must follow the caller's work.
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        self._scope = cuda.stream(cuda.current_stream()) if cuda and cuda.is_initialized() else contextlib.nullcontext()
+        self.abort: Callable[[], None] | None = None  # of the request that was sent last
 
-    def advance(self, value: Any = None, error: BaseException | None = None, on_loop: bool = False) -> _Step:
-        step: _Step = _Done()
-        with self._lock, self._scope:
+    def advance(self, value: Any = None, error: BaseException | None = None, on_loop: bool = False) -> Step | _Done:
+        """Runs the operation to the next step that needs the driver. On the loop, that is the very next."""
+        step: Step | _Done
+        with self._lock:
             try:
-                while not self.cancelled:
-                    step = self._op.send(value) if error is None else self._op.throw(error)
-                    if step is not Point.CHECK or on_loop:
-                        break
-                    value = error = None
+                with self._device_scope:
+                    step = self._next_step(value, error, on_loop)
             except StopIteration as done:
                 step = _Done(done.value)
             except BaseException as raised:  # noqa: BLE001 - raised in the caller's task
@@ -57,8 +70,25 @@ class _Run:
             self.cancel()
         return step
 
+    def _next_step(self, value: Any, error: BaseException | None, on_loop: bool) -> Step:
+        # `abort` is set before `cancelled` is read, and `cancel` does the reverse. So a request is aborted or unsent.
+        while not self.cancelled:
+            step = self._op.send(value) if error is None else self._op.throw(error)
+            value = error = None
+            if type(step) is Sending:
+                self.abort = step.abort
+            elif type(step) is Begin:
+                self.deadline = step.deadline
+            elif step is not Point.CHECK:
+                return step
+            if on_loop:
+                return step
+        raise asyncio.CancelledError
+
     def cancel(self) -> None:
         self.cancelled = True
+        if self.abort:
+            self.abort()
         if self._lock.acquire(blocking=False):  # else `advance` does this as it leaves
             try:
                 self._op.close()
@@ -66,42 +96,81 @@ class _Run:
                 self._lock.release()
 
 
-def _in_thread(loop: asyncio.AbstractEventLoop, work: Callable[[], T], then: Callable[[T], None]) -> None:
-    def job() -> None:
-        result = work()
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(then, result)
+class _NextStep(asyncio.Future[Any]):
+    """What a call's task waits on. The call is cancelled inside `task.cancel()`, and not a turn of the loop later."""
 
+    call: _Run
+
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop, call: _Run) -> "_NextStep":
+        future = cls(loop=loop)
+        future.call = call
+        return future
+
+    def cancel(self, msg: Any = None) -> bool:
+        self.call.cancel()
+        return super().cancel(msg)
+
+    def resolve(self, step: Step | _Done | None) -> None:
+        if not self.done():
+            self.set_result(step)
+
+
+def _on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[T], None], argument: T) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(callback, argument)
+
+
+def _in_thread(
+    loop: asyncio.AbstractEventLoop, work: Callable[[], T], then: Callable[[T], None], deadline: Deadline
+) -> None:
+    unclaimed = threading.Lock()
+    timer: asyncio.TimerHandle | None = None
+
+    def job() -> None:
+        if unclaimed.acquire(blocking=False):
+            _on_loop(loop, finish, work())
+
+    def finish(result: T) -> None:
+        if timer:
+            timer.cancel()
+        then(result)
+
+    if steppers.is_saturated:
+        # Every thread may be waiting for a silent server. An overdue call needs one only for long enough to fail.
+        timer = loop.call_later(min(deadline.last_moment - time.monotonic(), LONGEST_WAIT), latecomers.submit, job)
     steppers.submit(job)
 
 
-def _resolve(future: "asyncio.Future[T]", value: T) -> None:
-    if not future.done():
-        future.set_result(value)
-
-
-async def _wait(step: Wait) -> None:
-    if step.future is None:
-        return await asyncio.sleep(step.seconds)
-    waiter = asyncio.wrap_future(step.future)
+async def _wait(loop: asyncio.AbstractEventLoop, call: _Run, step: Wait) -> None:
+    woken = _NextStep.of(loop, call)
+    timer = loop.call_later(step.seconds, woken.resolve, None)
+    wake = functools.partial(_on_loop, loop, woken.resolve, None)
     try:
-        await asyncio.wait([waiter], timeout=step.seconds)
+        if step.bell:
+            step.bell.listen(wake)
+        await woken
     finally:
-        waiter.cancel()
+        timer.cancel()
+        if step.bell:
+            step.bell.forget(wake)
 
 
-async def drive(op: Op[T], merge: bool = False) -> T:
-    loop, call = asyncio.get_running_loop(), _Run(op)
+async def drive(op: Op[T]) -> T:
+    loop = asyncio.get_running_loop()
+    call = _Run(op)
     try:
-        step = await _Merger.of(loop).submit(loop, call) if merge else Point.CHECK
+        step = call.advance(on_loop=True)
+        if type(step) is Begin and step.merges_on is not None:
+            step = await _Merger.of(loop, step.merges_on).submit(call)
         while not isinstance(step, _Done):
             if step is Point.HANDOVER:
                 step = call.advance(on_loop=True)
                 continue
-            if isinstance(step, Wait):
-                await _wait(step)
-            next_step: asyncio.Future[_Step] = loop.create_future()
-            _in_thread(loop, call.advance, lambda reached, future=next_step: _resolve(future, reached))  # type: ignore[misc]
+            if type(step) is Wait:
+                await _wait(loop, call, step)
+            next_step = _NextStep.of(loop, call)
+            _in_thread(loop, call.advance, next_step.resolve, call.deadline)
             step = await next_step
     except BaseException:
         call.cancel()
@@ -111,10 +180,9 @@ async def drive(op: Op[T], merge: bool = False) -> T:
     return step.value  # type: ignore[no-any-return]
 
 
-def awaitable(operation: Callable[P, Op[T]], merge: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
+def awaitable(operation: Callable[P, Op[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        # A put with a deadline of its own must not queue behind others.
-        return await drive(operation(*args, **kwargs), merge and kwargs.get("timeout") is None)
+        return await drive(operation(*args, **kwargs))
 
     rename(call, operation, "async_")
     return call
@@ -125,67 +193,96 @@ def both(operation: Callable[P, Op[T]]) -> tuple[Callable[P, T], Callable[P, Cor
 
 
 class _Merger:
-    """Puts that arrive while one flush is under way go together in the next, so a lone put waits for nothing."""
+    """Puts that arrive while one flush is under way go together in the next, so a lone put waits for nothing.
 
-    _of_loop: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Merger]" = weakref.WeakKeyDictionary()
+    The flush keeps the merger alive, and the merger keeps its puts' tasks alive, even if the program does not.
+    """
 
-    def __init__(self) -> None:
-        self._queued: weakref.WeakKeyDictionary[asyncio.Future[_Step], _Run] = weakref.WeakKeyDictionary()
-        self._flushing = False
+    _flushing: "weakref.WeakValueDictionary[Hashable, _Merger]" = weakref.WeakValueDictionary()
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, name: Hashable) -> None:
+        self._loop = loop
+        self._name = name
+        self._queued: list[_NextStep] = []
+        self._flushing[name] = self
+        loop.call_soon(self._flush)
 
     @classmethod
-    def of(cls, loop: asyncio.AbstractEventLoop) -> "_Merger":
-        return cls._of_loop.get(loop) or cls._of_loop.setdefault(loop, cls())
+    def of(cls, loop: asyncio.AbstractEventLoop, connection: Hashable) -> "_Merger":
+        name = id(loop), connection
+        return cls._flushing.get(name) or cls(loop, name)
 
-    def submit(self, loop: asyncio.AbstractEventLoop, call: _Run) -> "asyncio.Future[_Step]":
-        future = loop.create_future()
-        self._queued[future] = call  # weakly, or a closed loop would live on through its futures
-        if not self._flushing:
-            self._flushing = True
-            loop.call_soon(self._flush, loop)
-        return future
+    def submit(self, call: _Run) -> _NextStep:
+        self._queued.append(_NextStep.of(self._loop, call))
+        return self._queued[-1]
 
-    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
-        futures, calls = list(self._queued), list(self._queued.values())
-        self._queued.clear()
-        self._flushing = bool(calls)
+    def _flush(self) -> None:
+        futures = self._queued
+        self._queued = []
+        if not futures:
+            del self._flushing[self._name]
+            return
 
-        def finish(steps: list[_Step]) -> None:
+        def finish(steps: list[Step | _Done]) -> None:
             for future, step in zip(futures, steps):
-                _resolve(future, step)
-            loop.call_soon(self._flush, loop)
+                future.resolve(step)
+            self._loop.call_soon(self._flush)
 
-        if calls:
-            _in_thread(loop, lambda: _advance_together(calls), finish)
+        calls = [future.call for future in futures]
+        try:
+            _in_thread(self._loop, lambda: _advance_together(calls), finish, calls[0].deadline)
+        except OutOfResources:
+            finish([Point.CHECK] * len(calls))  # each then meets the error itself
 
 
-def _advance_together(calls: list[_Run]) -> list[_Step]:
+def _advance_together(calls: list[_Run]) -> list[Step | _Done]:
+    """Gives each call's next step. One that is left at its `Offer` goes on alone."""
     steps = [call.advance() for call in calls]
-    offers = {position: step for position, step in enumerate(steps) if isinstance(step, Offer)}
+    offers = {position: step for position, step in enumerate(steps) if type(step) is Offer}
     for group in _groups(offers):
         members = [calls[position] for position in group]
-        op = offers[group[0]].together([offers[position].payload for position in group])
-        results, error = None, None
+        if members[-1].deadline.is_overdue:  # an earlier group met a silent server; alone, they fail side by side
+            continue
+        op = offers[group[-1]].together([offers[position].payload for position in group])
         try:
-            results = run(op, lambda members=members: not any(member.cancelled for member in members))  # type: ignore[misc]
-        except concurrent.futures.CancelledError:
-            pass  # the others go alone
-        except Exception as raised:  # noqa: BLE001 - raised in each member
-            error = raised
-        if results is not None or error is not None:
-            for index, position in enumerate(group):
-                steps[position] = calls[position].advance(results and results[index], error)
+            results = run(op, on_sending=functools.partial(_share_request, members))
+        except Exception as error:  # noqa: BLE001 - raised in each member
+            for position in group:
+                steps[position] = calls[position].advance(error=error)
+        else:
+            for position, result in zip(group, results or ()):
+                steps[position] = calls[position].advance(result)
     return steps
 
 
+def _share_request(members: list[_Run], sending: Sending) -> None:
+    """One member's cancellation aborts the merged request. Its answer then tells the others whether to go alone."""
+    for member in members:
+        member.abort = sending.abort
+    if any(member.cancelled for member in members):
+        sending.abort()
+
+
+@dataclass(slots=True)
+class _Group:
+    positions: list[int] = field(default_factory=list)
+    keys: set[str | None] = field(default_factory=set)
+    nbytes: int = 0
+
+    def has_room_for(self, offer: Offer) -> bool:
+        return self.keys.isdisjoint(offer.keys) and self.nbytes <= _MERGED_BYTES and len(self.positions) < _MERGED_PUTS
+
+
 def _groups(offers: dict[int, Offer]) -> Iterator[list[int]]:
-    filling: dict[Hashable, tuple[list[int], set[str | None], list[int]]] = {}
+    """In the order of their first members."""
+    groups: list[_Group] = []
+    filling: dict[Hashable, _Group] = {}
     for position, offer in offers.items():
-        members, keys, size = filling.setdefault(offer.group, ([], set(), [0]))
-        if not keys.isdisjoint(offer.keys) or size[0] > _MERGED_BYTES or len(members) == _MERGED_PUTS:
-            yield members
-            members, keys, size = filling[offer.group] = [], set(), [0]
-        members.append(position)
-        keys.update(offer.keys)
-        size[0] += offer.nbytes
-    yield from (members for members, _, _ in filling.values())
+        group = filling.get(offer.group)
+        if group is None or not group.has_room_for(offer):
+            group = filling[offer.group] = _Group()
+            groups.append(group)
+        group.positions.append(position)
+        group.keys.update(offer.keys)
+        group.nbytes += offer.nbytes
+    return (group.positions for group in groups)

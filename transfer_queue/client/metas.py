@@ -10,7 +10,7 @@ from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.layouts import schema_of
 from transfer_queue.codec.tensors import columns_of, empty_column
 from transfer_queue.errors import WrongType
-from transfer_queue.metadata import BatchMeta
+from transfer_queue.metadata import BatchMeta, Grants
 from transfer_queue.schema import describe_column
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
@@ -35,7 +35,10 @@ def empty_columns(meta: BatchMeta) -> dict[str, Any]:
 
 
 def target_of(meta: BatchMeta) -> Target:
-    return Target.of_ids(meta.global_indexes, meta.partition_ids, meta.epoch)
+    target = Target.of_ids(meta.global_indexes, meta.partition_ids, meta.epoch)
+    if meta.grants:
+        target.leases = sorted(meta.grants.leases)
+    return target
 
 
 def batch_meta(rows: m.Rows, taken: bool = False, common_only: bool = False) -> BatchMeta:
@@ -62,6 +65,10 @@ def batch_meta(rows: m.Rows, taken: bool = False, common_only: bool = False) -> 
         epoch=rows.epoch,
     )
     meta.mark_tags_stored()
+    if rows.lease is not None:
+        meta.grants = Grants(leases=frozenset([rows.lease]))
+    elif rows.receipt is not None:
+        meta.grants = Grants(receipts=frozenset([rows.receipt]))
     return meta
 
 

@@ -1,39 +1,39 @@
-"""A process's standing with the controller.
+"""A process's standing with the controller: its calls, and the clean-up that rides on them.
 
-Calls go over ZMQ, or on the controller's host over plain streams. The lifeline, another stream, tells each side
-that the other has gone, and brings the answers to parked calls. When it breaks, it is made again and the calls in
-flight are repeated; each takes effect once.
+When the lifeline breaks, it is made again and the calls in flight are repeated; each takes effect once. A call that is
+given up leaves an `Abort`, which the controller reads before any later call. So it lands before those, or never.
 """
 
 import contextlib
 import functools
-import ipaddress
 import itertools
 import os
 import socket
-import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import msgspec
 
-from transfer_queue.client.channels import Pool, Socket, ask, open_dealer, open_stream, receive, until
-from transfer_queue.client.steps import Op, Point, Wait
-from transfer_queue.client.workers import steppers
+from transfer_queue.client.channels import Disconnected, ask
+from transfer_queue.client.deadline import GRACE, Deadline
+from transfer_queue.client.lifeline import Lifeline, Link, Push
+from transfer_queue.client.steps import Backoff, Bell, Op, Point, Sending, Wait, run
+from transfer_queue.client.workers import notifiers
 from transfer_queue.errors import (
     InvalidRequest,
     NotInitialized,
     OutcomeUnknown,
-    Refused,
+    OutOfResources,
+    Paused,
     TransferQueueError,
     Unreachable,
 )
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import INLINE_BYTES, MAX_CONTROLLER_MESSAGE, SERIAL_BITS
+from transfer_queue.wire.limits import MAX_CONTROLLER_MESSAGE, SERIAL_BITS
 from transfer_queue.wire.stream import Stream, decode_answer
 from transfer_queue.wire.values import encode, leave_pickled, load_pickled
 
@@ -42,14 +42,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The controller reports a timeout itself, with the reason; this is how much longer we give it.
-GRACE = 1.0
-_POOL_SIZE = 8
 _UNDOABLE = (m.Take, m.TakeShard)
 _CHANGES = (m.Commit, m.Settle, m.Clear, m.ClearPartition, m.Reset, m.Seal, m.Configure, m.Restore, m.Moved)
-
-_decode_push = msgspec.msgpack.Decoder(m.Answer | m.Roster | m.Goodbye).decode
-_decode_welcome = msgspec.msgpack.Decoder(m.Welcome, ext_hook=leave_pickled).decode
 
 
 @functools.cache
@@ -58,286 +52,317 @@ def decoder(kind: Any, allow_pickle: bool) -> Callable[[Any], Any]:
 
 
 class _Broken(Exception):
-    """The lifeline that a call went by has ended."""
+    """The link that a call went by has ended."""
 
 
-class _Link:
-    def __init__(self, stream: Stream, welcome: m.Welcome, memory: int) -> None:
-        self.stream, self.client, self.number = stream, welcome.client, welcome.link
-        self.memory = memory  # changes when the controller no longer remembers this client's calls
-        self.dealers: Pool[Socket] = Pool(_POOL_SIZE)
-        self.streams: Pool[Stream] = Pool(_POOL_SIZE)
-        self.sending = threading.Lock()
-        self.broken = False
+class _Mailbox(Bell):
+    """For the answer to a call that may be parked. If it rings with no answer, the lifeline has broken."""
 
-    def close_pools(self) -> None:
-        self.dealers.close()
-        self.streams.close()
-
-
-class _Mailbox:
-    """For the answer to a call that may be parked. None means that the lifeline broke."""
-
-    filled = False
     answer: m.Answer | None = None
-    bell: "Future[None] | None" = None  # made only if the call is parked
 
-    def fill(self, answer: m.Answer | None) -> None:
-        if not self.filled:
-            self.answer, self.filled = answer, True
-            if self.bell:
-                self.bell.set_result(None)
+
+class _Call:
+    def __init__(self, session: "Session", seq: int, request: m.Request) -> None:
+        self._session = session
+        self.seq = seq
+        self.request = request
+        self.sent_by: Link | None = None
+        self.is_aborted = False
+        self.is_over = False
+
+    def abort(self) -> None:
+        """From any thread."""
+        if not self.is_aborted and not self.is_over:
+            self._session.notify(m.Abort(self.seq))
+            self.is_aborted = True
+
+
+class Staging:
+    """The extents that one put has written, or is writing, and has not committed. An error abandons them."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self.extents: list[m.Stored] = []
+
+    def __enter__(self) -> "Staging":
+        # Weakly, in case a KeyboardInterrupt skips `__exit__`: the controller then asks, and hears that they are free.
+        self._session.stagings[id(self)] = weakref.ref(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self.abandon()  # the controller ignores this if the commit did happen
+        self._session.stagings.pop(id(self), None)
+
+    def abandon(self, first: int = 0) -> None:
+        """The extents from this position on."""
+        copies = [(extent.key, serial) for extent in self.extents[first:] for serial in extent.units]
+        self.extents = self.extents[:first]
+        if copies:
+            self._session.notify(m.Abandon(copies))
 
 
 class Session:
     def __init__(self, controller: Endpoint, name: str, allow_pickle: bool = True) -> None:
-        self.controller, self.pid = controller, os.getpid()
+        self.controller = controller
+        self.pid = os.getpid()
         self.config: dict[str, Any] = {}
         self.roster: dict[int, m.Member] = {}
         self.on_roster: Callable[[], None] = lambda: None
-        self.host = ""  # the address by which this process reaches the controller
-        self.may_use_streams = True
-        self.ended: TransferQueueError | None = None
-        self._name, self._allow_pickle = name, allow_pickle
-        self._link: _Link | None = None
-        self._changed = threading.Condition()
-        self._trouble = "no answer"
-        self._seqs, self._serials = itertools.count(1), itertools.count()
+        self.stagings: dict[int, weakref.ref[Staging]] = {}
+        self._name = name
+        self._allow_pickle = allow_pickle
+        self._numbers = itertools.count(1)
+        self._serials = itertools.count()
         self._mailboxes: dict[int, _Mailbox] = {}
         self._received: deque[int] = deque()
         self._timings: deque[tuple[Literal["put", "get"], float]] = deque(maxlen=256)
-        self._notices: dict[int, m.Notice] = {}
-        self._flushes: dict[int, list[int]] = {}
-        threading.Thread(target=self._keep_lifeline, name="tq-lifeline", daemon=True).start()
+        self._notices: dict[int, m.Notice] = {}  # until a call that carried them is answered
+        self._unflushed: deque[int] = deque()  # those of them that have not been sent on the lifeline
+        self._flushes: dict[int, list[int]] = {}  # by the `seq` that they went under
+        self._lifeline = Lifeline(controller, self)
+        self._lifeline.start()
+
+    @property
+    def host(self) -> str:
+        return self._lifeline.host
+
+    @property
+    def ended(self) -> TransferQueueError | None:
+        return self._lifeline.ended
+
+    @property
+    def has_connected(self) -> bool:
+        return self._lifeline.link is not None
 
     @property
     def is_up(self) -> bool:
-        return self._link is not None and not self._link.broken and not self.ended
+        link = self._lifeline.link
+        return link is not None and not link.broken and not self._lifeline.ended
 
-    def connect(self, timeout: float) -> int:
-        """Returns this client's id."""
-        return self._await_link(time.monotonic() + timeout).client
+    @property
+    def _link(self) -> Link | None:
+        return self._lifeline.link
 
-    def new_key(self, client: int) -> int:
-        return client << SERIAL_BITS | next(self._serials)
+    def connect(self, timeout: float) -> None:
+        run(self._lifeline.await_link(time.monotonic() + timeout))
 
-    def new_hold(self) -> int:
-        return next(self._seqs)
+    def await_link(self, deadline: Deadline) -> Op[Link]:
+        """However short the timeout, there is time to connect."""
+        return self._lifeline.await_link(deadline.at if deadline.seconds >= GRACE else deadline.last_moment)
+
+    @property
+    def client(self) -> int:
+        """This client's id, once it has connected."""
+        assert self._link is not None
+        return self._link.client
+
+    def new_key(self) -> int:
+        return self.client << SERIAL_BITS | next(self._serials)
+
+    def new_number(self) -> int:
+        """For a hold or a ticket."""
+        return next(self._numbers)
 
     def record_time(self, operation: Literal["put", "get"], started: float) -> None:
         self._timings.append((operation, time.monotonic() - started))
 
-    def call(self, request: m.Request, reply: "TypeForm[T]", timeout: float) -> Op[T]:
-        seq, deadline = next(self._seqs), time.monotonic() + timeout
-        sent_by: _Link | None = None
+    def close(self) -> None:
+        if self.pid != os.getpid() or isinstance(self.ended, NotInitialized):
+            return
+        self._flush()
+        if link := self._link:
+            link.send(m.Goodbye())
+        self._lifeline.end(NotInitialized("the client is closed; call tq.init() again"))
+        if link:
+            with contextlib.suppress(OSError):
+                link.stream.socket.shutdown(socket.SHUT_WR)
+            link.streams.close()
+
+    # Calls
+
+    def call(self, request: m.Request, reply: "TypeForm[T]", deadline: Deadline) -> Op[T]:
+        call = _Call(self, next(self._numbers), request)
         try:
-            while True:
-                link = self._await_link(deadline if timeout >= GRACE else deadline + GRACE)
-                if sent_by and sent_by.memory != link.memory and isinstance(request, _CHANGES):
-                    raise Unreachable(
-                        f"{self.controller!r} was out of reach for so long that it has forgotten the call"
-                    )
-                sent_by = link
-                try:
-                    answer = yield from self._attempt(link, seq, request, deadline)
-                    break
-                except _Broken:
-                    continue
+            answer = yield from self._until_answered(call, deadline)
             if answer.failure is None:
                 result: T = decoder(cast(Any, reply), self._allow_pickle)(answer.body)
                 if isinstance(request, _UNDOABLE):
                     yield Point.HANDOVER
         except BaseException as error:
-            if sent_by:
-                self.notify(m.Abort(seq))
+            if call.sent_by:
+                call.abort()
                 if isinstance(error, Unreachable) and isinstance(request, _CHANGES):
                     raise OutcomeUnknown(f"the {type(request).__name__.lower()} was not confirmed: {error}") from error
             raise
         finally:
-            self._mailboxes.pop(seq, None)
-        self._received.append(seq)
+            call.is_over = True
+            self._mailboxes.pop(call.seq, None)
+            self._received.append(call.seq)
         if answer.failure:
             raise answer.failure.error()
         return result
 
-    def notify(self, notice: m.Notice) -> None:
-        """Never blocks. The notice arrives before any later call is served."""
-        if self.pid == os.getpid() and not self.ended:
-            self._notices[next(self._seqs)] = notice
-            with contextlib.suppress(RuntimeError):  # no new thread at exit; `close` sends it
-                steppers.submit(self._flush)
+    def _until_answered(self, call: _Call, deadline: Deadline) -> Op[m.Answer]:
+        tries = None
+        while True:
+            link = self._link
+            if link is None or link.broken or self.ended:
+                link = yield from self._await_link_for(call, deadline)
+            if call.sent_by and call.sent_by.memory != link.memory and isinstance(call.request, _CHANGES):
+                raise Unreachable(f"{self.controller!r} was out of reach for so long that it has forgotten the call")
+            yield Sending(call.abort)
+            try:
+                answer = yield from self._attempt(link, call, deadline)
+            except _Broken:
+                if deadline.is_overdue:
+                    raise Unreachable(f"{self.controller!r} keeps losing the connection") from None
+                continue
+            if answer.failure is None or answer.failure.kind != Paused.__name__:
+                return answer
+            tries = tries or Backoff(deadline)
+            if not (yield from tries.pause()):
+                raise Unreachable(f"{self.controller!r} has paused; {answer.failure.message}")
 
-    def close(self) -> None:
-        if self.pid != os.getpid():
-            return
-        self._flush()
-        self._end(NotInitialized("the client is closed; call tq.init() again"))
-        if link := self._link:
-            self._send(link, m.Goodbye())
-            with contextlib.suppress(OSError):
-                link.stream.socket.shutdown(socket.SHUT_WR)
-            link.close_pools()
+    def _await_link_for(self, call: _Call, deadline: Deadline) -> Op[Link]:
+        try:
+            return (yield from self.await_link(deadline))
+        except OutOfResources as error:
+            if call.sent_by and isinstance(call.request, _CHANGES):  # its outcome is unknown
+                raise Unreachable(str(error)) from error
+            raise
 
-    # Calls
-
-    def _await_link(self, deadline: float) -> _Link:
-        if not self.is_up:
-            with self._changed:
-                self._changed.wait_for(lambda: self.is_up or self.ended, min(deadline - time.monotonic(), 1e6))
-        link = self._link
-        if self.ended:
-            raise type(self.ended)(str(self.ended))
-        if link is None or (link.broken and time.monotonic() >= deadline):
-            raise Unreachable(f"{self.controller!r} can't be reached: {self._trouble}")
-        return link
-
-    def _attempt(self, link: _Link, seq: int, request: m.Request, deadline: float) -> Op[m.Answer]:
+    def _attempt(self, link: Link, call: _Call, deadline: Deadline) -> Op[m.Answer]:
         def check() -> None:
             if link.broken or self.ended:
                 raise _Broken
-            if time.monotonic() > deadline + GRACE:
+            if deadline.is_overdue:
                 raise Unreachable(f"{self.controller!r} does not answer")
 
-        mailbox = self._mailboxes[seq] = _Mailbox()
-        call, notices = self._envelope(link, seq, request, deadline - time.monotonic())
-        try:
-            payload = encode(call)
-        except (TypeError, OverflowError, UnicodeEncodeError) as error:
-            raise InvalidRequest(f"an argument can't be sent: {error}") from error
-        if len(payload) > MAX_CONTROLLER_MESSAGE:
-            raise InvalidRequest(f"the call's keys, tags and shapes pass {MAX_CONTROLLER_MESSAGE:,} bytes; split it")
-        answer = decode_answer(self._exchange(link, payload, check))
-        if answer.failure and answer.failure.kind == Unreachable.__name__:
-            self._break(link)
-            raise _Broken
-        for number in notices if answer.seq else ():
-            self._notices.pop(number, None)
+        mailbox = self._mailboxes[call.seq] = _Mailbox()
+        answer = self._exchange(link, call, deadline, check)
         if not answer.parked:
             return answer
-        bell = Future[None]()
-        bell.set_running_or_notify_cancel()
-        mailbox.bell = bell
-        while not mailbox.filled:
+        while not mailbox.has_rung:
             check()
-            yield Wait(deadline + GRACE + 0.001, bell)
+            yield Wait(deadline.last_moment + 0.001, mailbox)
         if mailbox.answer is None:
             raise _Broken
         return mailbox.answer
 
-    def _exchange(self, link: _Link, payload: bytes, check: Callable[[], None]) -> bytes:
-        """On the controller's own host a small call takes a plain stream, which wakes half as many threads."""
-        at = self.controller
-        if not (self.may_use_streams and self.host == at.host and len(payload) <= INLINE_BYTES):
-            return link.dealers.use(lambda: open_dealer(at), lambda line: ask(line, payload, check), check)
-        try:
-            return link.streams.use(
-                lambda: open_stream(at.stream_address, at, check), lambda line: ask(line, payload, check), check
-            )
-        except Unreachable:
-            raise
-        except OSError:
-            self._break(link)
-            raise _Broken from None
-
-    def _envelope(self, link: _Link, seq: int, request: m.Request, timeout: float) -> tuple[m.Call, list[int]]:
+    def _exchange(self, link: Link, call: _Call, deadline: Deadline, check: Callable[[], None]) -> m.Answer:
+        # In this order: a call's `Abort` is noted before its `seq` is, and must not arrive after it.
+        received = _drain(self._received)
         notices = self._notices.copy()
-        received, timings = _drain(self._received), _drain(self._timings)
-        call = m.Call(link.client, link.number, seq, request, timeout, received, [*notices.values()], timings)
-        return call, [*notices]
+        carried = list(notices.values())
+        if call.is_aborted:  # a restarted controller has forgotten the notice
+            carried.append(m.Abort(call.seq))
+        timings = _drain(self._timings)
+        envelope = m.Call(link.client, link.number, call.seq, call.request, deadline.left, received, carried, timings)
+
+        def send(stream: Stream) -> bytes:
+            call.sent_by = link
+            return ask(stream, payload, check)
+
+        answer = None
+        try:
+            payload = _encoded(envelope)
+            answer = decode_answer(link.streams.use(send, check))
+        except Disconnected:
+            link.replace()
+            raise _Broken from None
+        finally:
+            if answer is None or not answer.seq:
+                self._received.extend(received)
+        if answer.failure and answer.failure.kind == Unreachable.__name__:  # the controller has given this link up
+            link.replace()
+            raise _Broken
+        if answer.seq:
+            self._forget_notices(notices)
+        return answer
+
+    # Notices
+
+    def notify(self, notice: m.Notice) -> None:
+        """Never blocks. The notice arrives before any later call is served."""
+        if self.pid != os.getpid() or self.ended:
+            return
+        number = next(self._numbers)
+        self._notices[number] = notice
+        self._unflushed.append(number)
+        with contextlib.suppress(OutOfResources):  # as at exit; the lifeline's thread or `close` then sends it
+            notifiers.submit(self._flush)
+
+    def _forget_notices(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._notices.pop(number, None)
 
     def _flush(self) -> None:
-        if self._notices and (link := self._link) and not link.broken:
-            seq = next(self._seqs)
-            call, self._flushes[seq] = self._envelope(link, seq, m.Ping(), 0)
-            self._send(link, call)
+        """Sends the notices that no call has happened to carry."""
+        link = self._link
+        if link is None or link.broken or not self._unflushed:
+            return
+        notices = {number: self._notices.get(number) for number in _drain(self._unflushed)}
+        carried = [notice for notice in notices.values() if notice is not None]
+        if carried:
+            seq = next(self._numbers)
+            self._flushes[seq] = list(notices)
+            link.send(m.Call(link.client, link.number, seq, m.Ping(), 0, notices=carried))
 
-    def _send(self, link: _Link, message: m.Message) -> None:
-        try:
-            with link.sending:
-                link.stream.send(encode(message))
-        except OSError:
-            self._break(link)
+    # What the lifeline's thread calls
 
-    # The lifeline
+    def hello(self, host: str, client: int | None) -> m.Hello:
+        return m.Hello(self._name, host, self.pid, client, next(self._serials))
 
-    def _break(self, link: _Link) -> None:
-        link.broken = True
-        with contextlib.suppress(OSError):
-            link.stream.socket.shutdown(socket.SHUT_RDWR)
-
-    def _end(self, reason: TransferQueueError) -> None:
-        with self._changed:
-            self.ended = self.ended or reason
-            self._changed.notify_all()
-
-    def _keep_lifeline(self) -> None:
-        pause = 0.01
-        while not self.ended:
-            try:
-                link = self._open_link()
-            except Refused as error:
-                self._end(error)
-            except OSError as error:
-                self._trouble = error.strerror or str(error)
-                time.sleep(pause := min(2 * pause, 0.25))
-            else:
-                pause, self._trouble = 0.01, "the connection was lost"
-                self._listen(link)
-        self.roster = {}
-        self.on_roster()
-
-    def _open_link(self) -> _Link:
-        check, old = until(30.0, self.controller), self._link
-        stream = open_stream(self.controller.stream_address, self.controller, check)
-        try:
-            host = stream.socket.getsockname()[0]
-            host = self.host = self.controller.host if ipaddress.ip_address(host).is_loopback else host
-            stream.send(encode(m.Hello(self._name, host, self.pid, old.client if old else None, next(self._serials))))
-            welcome = _decode_welcome(receive(stream, check))
-            stream.socket.settimeout(5.0)
-        except BaseException:
-            stream.close()
-            raise
+    def on_welcome(self, welcome: m.Welcome) -> None:
         self.config = welcome.config
-        self._adopt(welcome.roster)
-        with self._changed:
-            self._link = link = _Link(stream, welcome, (old.memory if old else 0) + (not welcome.remembered))
-            self._changed.notify_all()
-        return link
+        self.on_push(welcome.roster)
 
-    def _adopt(self, roster: m.Roster) -> None:
-        self.roster = {member.serial: member for member in roster.units}
-        self.on_roster()
+    def on_push(self, push: Push) -> None:
+        match push:
+            case m.Answer(seq=0):  # the controller has paused, and refused a flush
+                self._flushes.clear()
+            case m.Answer():
+                self._forget_notices(self._flushes.pop(push.seq, ()))
+                if mailbox := self._mailboxes.get(push.seq):
+                    mailbox.answer = push
+                    mailbox.ring()
+            case m.Roster():
+                self.roster = {member.serial: member for member in push.units}
+                self.on_roster()
+            case m.StillWriting():
+                self._abandon_unless_staged(push.copies)
+            case m.Goodbye():
+                self._lifeline.end(Unreachable(f"the deployment of {self.controller!r} has been shut down"))
 
-    def _listen(self, link: _Link) -> None:
-        def check() -> None:
-            if self.ended:
-                raise ConnectionAbortedError
+    def on_idle(self) -> None:
+        """Sends again whatever a refusal, a broken link or an interrupt has left unsent."""
+        if not self._flushes:
+            self._unflushed.extend(self._notices.copy())
+            self._flush()
 
-        self._flush()
-        with contextlib.suppress(OSError):
-            while not self.ended:
-                self._on_push(_decode_push(receive(link.stream, check)))
-        link.broken = True
-        link.stream.close()
-        link.close_pools()
+    def on_break(self) -> None:
         self._flushes.clear()
-        for seq in list(self._mailboxes):
-            self._deliver(seq, None)
+        for mailbox in self._mailboxes.copy().values():
+            mailbox.ring()
 
-    def _on_push(self, push: m.Answer | m.Roster | m.Goodbye) -> None:
-        if isinstance(push, m.Roster):
-            self._adopt(push)
-        elif isinstance(push, m.Goodbye):
-            self._end(Unreachable(f"the deployment of {self.controller!r} has been shut down"))
-        else:
-            for number in self._flushes.pop(push.seq, ()):
-                self._notices.pop(number, None)
-            self._deliver(push.seq, push)
+    def _abandon_unless_staged(self, copies: list[m.Copy]) -> None:
+        staged: set[int] = set()
+        for reference in self.stagings.copy().values():
+            if staging := reference():
+                staged.update(extent.key for extent in staging.extents)
+        if unwanted := [(key, serial) for key, serial in copies if key not in staged]:
+            self.notify(m.Abandon(unwanted))
 
-    def _deliver(self, seq: int, answer: m.Answer | None) -> None:
-        if mailbox := self._mailboxes.get(seq):
-            mailbox.fill(answer)
+
+def _encoded(call: m.Call) -> bytes:
+    try:
+        payload = encode(call)
+    except (TypeError, OverflowError, UnicodeEncodeError) as error:
+        raise InvalidRequest(f"an argument can't be sent: {error}") from error
+    if len(payload) > MAX_CONTROLLER_MESSAGE:
+        raise InvalidRequest(f"the call's keys, tags and shapes pass {MAX_CONTROLLER_MESSAGE:,} bytes; split it")
+    return payload
 
 
 def _drain(items: "deque[T]") -> list[T]:

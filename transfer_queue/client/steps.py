@@ -7,35 +7,76 @@ a large copy stalls no loop, and a parked take holds no thread. Giving up closes
 """
 
 import concurrent.futures
+import contextlib
 import enum
 import functools
+import queue
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
+from transfer_queue.client.deadline import Deadline
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LONGEST_WAIT = 1e6
+LONGEST_WAIT = 1e6  # seconds; timers refuse infinity
+
+
+class Bell:
+    """Rung once, from any thread. Unlike a Future it has no lock that a KeyboardInterrupt could leave held."""
+
+    def __init__(self) -> None:
+        self.has_rung = False
+        self._listeners: dict[Callable[[], None], None] = {}
+
+    def ring(self) -> None:
+        self.has_rung = True
+        for listener in list(self._listeners):
+            listener()
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        """The listener may be called twice."""
+        self._listeners[listener] = None
+        if self.has_rung:
+            listener()
+
+    def forget(self, listener: Callable[[], None]) -> None:
+        self._listeners.pop(listener, None)
 
 
 class Point(enum.Enum):
-    CHECK = enum.auto()  # go on only if the caller still wants it
+    CHECK = enum.auto()  # go on only if the caller still wants it, and not on the loop
     HANDOVER = enum.auto()  # what follows is quick, and runs only if the caller is sure to get the result
-    ALONE = enum.auto()  # this put is not one to merge
+    ALONE = enum.auto()  # this put turns out too large to merge
+
+
+@dataclass(slots=True)
+class Begin:
+    """An operation's first step. What comes before it runs on the loop, so it must only check arguments."""
+
+    deadline: Deadline
+    merges_on: Hashable = None  # for a put that may be merged: its connection
+
+
+@dataclass(slots=True)
+class Sending:
+    """A request is about to leave. A caller that gives up from now on must call `abort` before its next call."""
+
+    abort: Callable[[], None]
 
 
 @dataclass(slots=True)
 class Wait:
-    """Resume when the future is done, or at the deadline."""
+    """Resume when the bell rings, or at this time."""
 
-    deadline: float
-    future: "concurrent.futures.Future[Any] | None" = None
+    until: float
+    bell: Bell | None = None
 
     @property
     def seconds(self) -> float:
-        return max(0.0, min(self.deadline - time.monotonic(), _LONGEST_WAIT))
+        return max(0.0, min(self.until - time.monotonic(), LONGEST_WAIT))
 
 
 @dataclass(slots=True)
@@ -49,27 +90,38 @@ class Offer:
     together: Callable[[list[Any]], "Op[list[Any] | None]"]
 
 
-Op = Generator[Point | Wait | Offer, Any, T]
+Step = Point | Begin | Sending | Wait | Offer
+Op = Generator[Step, Any, T]
 
 
-def run(
-    op: Op[T], wanted: Callable[[], bool] = lambda: True, alarm: "concurrent.futures.Future[Any] | None" = None
-) -> T:
-    """Raises CancelledError at the next step once the result is no longer wanted. `alarm` cuts a wait short."""
+def run(op: Op[T], stop: Bell | None = None, on_sending: Callable[[Sending], None] | None = None) -> T:
+    """The blocking driver. Once `stop` has rung, it raises CancelledError at the next step."""
     try:
         while True:
             step = next(op)
             if type(step) is Wait:
-                if futures := [future for future in (step.future, alarm) if future]:
-                    concurrent.futures.wait(futures, step.seconds, concurrent.futures.FIRST_COMPLETED)
-                else:
-                    time.sleep(step.seconds)
-            if not wanted():
+                _sleep(step.seconds, [bell for bell in (step.bell, stop) if bell])
+            elif on_sending and type(step) is Sending:
+                on_sending(step)
+            if stop and stop.has_rung:
                 raise concurrent.futures.CancelledError
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]
     finally:
         op.close()
+
+
+def _sleep(seconds: float, bells: list[Bell]) -> None:
+    rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+    wake = functools.partial(rings.put, None)
+    try:
+        for bell in bells:
+            bell.listen(wake)
+        with contextlib.suppress(queue.Empty):
+            rings.get(timeout=seconds)
+    finally:
+        for bell in bells:
+            bell.forget(wake)
 
 
 def rename(public: Callable[..., Any], operation: Callable[..., Any], prefix: str = "") -> None:
@@ -89,18 +141,16 @@ def blocking(operation: Callable[P, Op[T]]) -> Callable[P, T]:
 class Backoff:
     """Pauses between tries at something that only time can mend."""
 
-    def __init__(self, timeout: float) -> None:
-        self.deadline, self._pause = time.monotonic() + timeout, 0.0
-
-    @property
-    def left(self) -> float:
-        return max(0.0, self.deadline - time.monotonic())
+    def __init__(self, deadline: Deadline) -> None:
+        # A copy: bytes that a failed try moved are no progress.
+        self.deadline = deadline.copy()
+        self._pause = 0.0
 
     def pause(self) -> Op[bool]:
         """False once the time is up. The first try again is free."""
-        if self._pause and not self.left:
-            return False
         if self._pause:
-            yield Wait(min(self.deadline, time.monotonic() + self._pause))
+            if not self.deadline.left:
+                return False
+            yield Wait(min(self.deadline.at, time.monotonic() + self._pause))
         self._pause = min(2 * self._pause + 0.002, 0.25)
         return True

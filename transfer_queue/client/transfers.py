@@ -3,26 +3,27 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from transfer_queue.client.channels import until
-from transfer_queue.client.session import GRACE, Session
+from transfer_queue.client.channels import Check, Disconnected
+from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.session import Session, Staging
 from transfer_queue.client.settings import ClientSettings
-from transfer_queue.client.units import Check, Ranges, UnitLink
+from transfer_queue.client.units import Ranges, UnitLink
 from transfer_queue.client.workers import CORES, run_each
-from transfer_queue.errors import TimedOut
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.buffers import Buffer
 from transfer_queue.wire.cells import Ints
-from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES, INLINE_BYTES, MAX_FIELDS
+from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES, INLINE_BYTES, MAX_COUNT, MAX_FIELDS
 
 TARGET_BITS = 44  # a place in a read's results is a buffer's index, then an offset of this many bits
 _COPY_THREADS = min(CORES, 12)
 _NETWORK_THREADS = max(4, _COPY_THREADS)  # each has one extent in flight
-_RANGE_COST = 32  # bytes, so that a read of many tiny ranges is still a small request
+_RANGE_COST = 160  # bytes, so that a read of many tiny ranges is still a request that a unit accepts
+_SILENT_UNIT_SECONDS = 0.5
 
 
 class NoRoom(Exception):
@@ -76,15 +77,15 @@ class Transfers:
             for serial in self._links.keys() - roster.keys():
                 self._links.pop(serial).close()
 
-    def _check(self, member: m.Member, timeout: float) -> Check:
+    def _check(self, member: m.Member, deadline: Deadline) -> Check:
         """Gives up early on a unit that the controller no longer hears from."""
-        in_time, started = until(max(timeout, GRACE), member.endpoint), time.monotonic()
+        started = time.monotonic()
 
         def check() -> None:
-            now = self._session.roster.get(member.serial)
-            if now is None or (not now.alive and time.monotonic() > started + 0.5):
-                raise ConnectionAbortedError
-            in_time()
+            latest = self._session.roster.get(member.serial)
+            if latest is None or (not latest.alive and time.monotonic() > started + _SILENT_UNIT_SECONDS):
+                raise Disconnected("the controller does not hear from it either")
+            deadline.check(member.endpoint)
 
         return check
 
@@ -97,56 +98,72 @@ class Transfers:
 
     # Writing
 
-    def write(self, parts: Sequence[Buffer], reserve: float, timeout: float, first: int = 0) -> list[m.Stored]:
-        """Stores the parts, end to end, or raises having abandoned what it wrote. `first` continues a stripe."""
-        client = self._session.connect(max(timeout, GRACE))
-        near, far = self._tiers
-        # Always starting at the same unit keeps to pages that this process has mapped.
-        tiers, start = [near, far], client + first
-        if self.settings.placement == "spread":
-            tiers, start = [near + far], client + next(self._turns)
+    def write(self, staging: Staging, parts: Sequence[Buffer], limits: Mapping[int, int], deadline: Deadline) -> None:
+        """Stores the parts, end to end, as further extents of the staging. After NoRoom it has none of them.
+
+        `limits` are those of the put's ticket, by unit, if it has one.
+        """
+        first = len(staging.extents)
         pieces = list(split_into_extents(parts))
-        extents = [m.Stored(self._session.new_key(client), size, ()) for _, size in pieces]
+        extents = [m.Stored(self._session.new_key(), size, ()) for _, size in pieces]
+        staging.extents = staging.extents + extents
+        near, far = self._tiers
+        tiers = [near, far]
+        # Always starting at the same unit keeps to pages that this process has mapped.
+        start = self._session.client + first
+        if self.settings.placement == "spread":
+            tiers = [near + far]
+            start = self._session.client + next(self._turns)
 
         def place(index: int) -> None:
             order: list[m.Member] = []
             for tier in filter(None, tiers):
                 turn = (start + index) % len(tier)
                 order += tier[turn:] + tier[:turn]
-            self._place(extents[index], pieces[index][0], order, reserve, timeout)
+            self._place(extents[index], pieces[index][0], order, limits, deadline)
 
         try:
             run_each(place, range(len(pieces)), self._width(tiers[0] or far) if len(pieces) > 1 else 1)
-        except BaseException:
-            self.abandon(extents)
+        except NoRoom:
+            staging.abandon(first)
             raise
-        return extents
+
+    def write_above_high_water(self, staging: Staging, parts: Sequence[Buffer], deadline: Deadline) -> None:
+        """As `write`, for bytes that are no new rows: a move's, or a checkpoint's."""
+        self.write(staging, parts, dict.fromkeys(self._session.roster, MAX_COUNT), deadline)
 
     def _place(
-        self, extent: m.Stored, parts: list[Buffer], order: list[m.Member], reserve: float, timeout: float
+        self,
+        extent: m.Stored,
+        parts: list[Buffer],
+        order: list[m.Member],
+        limits: Mapping[int, int],
+        deadline: Deadline,
     ) -> None:
-        full, hosts = False, set[str]()
-        while order and len(extent.units) < self.settings.replicas:
-            elsewhere = (at for at, other in enumerate(order) if other.endpoint.host not in hosts)
-            member = order.pop(next(elsewhere, 0) if hosts else 0)
-            held, extent.units = extent.units, (*extent.units, member.serial)
+        """Makes the extent's copies, on hosts that have none while there are such."""
+        replicas = self.settings.replicas
+        hosts: set[str] = set()
+        full_hosts: set[str] = set()
+        while order and len(extent.units) < replicas:
+            member = next((other for other in order if other.endpoint.host not in hosts), order[0])
+            order.remove(member)
+            if member.endpoint.host in hosts and full_hosts - hosts:
+                raise NoRoom  # a copy belongs on that other host, so the put waits for room there
+            held = extent.units
+            extent.units = (*held, member.serial)  # beforehand, so that an interrupted write is abandoned too
             try:
-                if self.link(member).write(extent.key, parts, extent.size, reserve, self._check(member, timeout)):
+                check = self._check(member, deadline)
+                if self.link(member).write(extent.key, parts, extent.size, limits.get(member.serial, 0), check):
                     hosts.add(member.endpoint.host)
                     continue
-                full = True
-            except TimedOut:
-                raise
-            except OSError:
-                pass  # it has died; another unit will do
+                full_hosts.add(member.endpoint.host)
+            except Disconnected:
+                pass  # another unit will do
             extent.units = held
         # With too few units alive, one copy has to do until the controller can restore the others.
-        if not extent.units or (full and len(extent.units) < self.settings.replicas):
+        if not extent.units or (full_hosts and len(extent.units) < replicas):
             raise NoRoom
-
-    def abandon(self, extents: list[m.Stored]) -> None:
-        if written := [extent for extent in extents if extent.units]:
-            self._session.notify(m.Abandon(written))
+        deadline.renew()
 
     # Reading
 
@@ -157,7 +174,7 @@ class Transfers:
         sizes: Ints,
         places: Ints,
         extents: dict[int, m.Stored],
-        timeout: float,
+        deadline: Deadline,
     ) -> None:
         """Copies each range to its place in the targets. Raises Missed if the cells must be located again."""
         addresses, sizes, places = _fewest_ranges(addresses, sizes, places)
@@ -176,14 +193,14 @@ class Transfers:
                 bounds = c.runs(job.extent)
                 keys = [stored[index].key for index in job.extent[bounds[:-1]].tolist()]
                 job = job._replace(extent=np.arange(len(keys)).repeat(bounds[1:] - bounds[:-1]))
-            self._read_from(member, lambda link, check: link.read(keys, job, targets, check), timeout)
+            self._read_from(member, lambda link, check: link.read(keys, job, targets, check), deadline)
 
         if len(sizes) == 1:
             return fetch(ranges)
         jobs, width = _jobs(ranges, np.array([member.serial for member in sources])), self._width(sources)
         run_each(fetch, jobs, 1 if width == _COPY_THREADS < _NETWORK_THREADS and sizes.sum() < FRAME_BYTES else width)
 
-    def fill(self, wanted: list[tuple[Buffer, int]], extents: dict[int, m.Stored], timeout: float) -> None:
+    def fill(self, wanted: list[tuple[Buffer, int]], extents: dict[int, m.Stored], deadline: Deadline) -> None:
         """As `read`, for buffers that each take the bytes at one address."""
         members = [self._source(extent) for extent in extents.values()]
         small = sum(len(buffer) for buffer, _ in wanted) <= INLINE_BYTES and len(wanted) <= MAX_FIELDS
@@ -191,21 +208,20 @@ class Transfers:
             ranges = [(extents[at >> EXTENT_BITS].key, at % EXTENT_BYTES, len(buffer)) for buffer, at in wanted]
             if all(offset + size <= EXTENT_BYTES for _, offset, size in ranges):
                 targets = [buffer for buffer, _ in wanted]
-                return self._read_from(members[0], lambda link, check: link.fetch(ranges, targets, check), timeout)
+                return self._read_from(members[0], lambda link, check: link.fetch(ranges, targets, check), deadline)
         addresses, sizes = np.array([(at, len(buffer)) for buffer, at in wanted], np.int64).reshape(-1, 2).T
         self.read(
-            [buffer for buffer, _ in wanted], addresses, sizes, np.arange(len(wanted)) << TARGET_BITS, extents, timeout
+            [buffer for buffer, _ in wanted], addresses, sizes, np.arange(len(wanted)) << TARGET_BITS, extents, deadline
         )
 
-    def _read_from(self, member: m.Member, read: Callable[[UnitLink, Check], bool], timeout: float) -> None:
+    def _read_from(self, member: m.Member, read: Callable[[UnitLink, Check], bool], deadline: Deadline) -> None:
         try:
-            found = read(self.link(member), self._check(member, timeout))
-        except TimedOut:
-            raise
-        except OSError:
+            found = read(self.link(member), self._check(member, deadline))
+        except Disconnected:
             raise Missed(member.endpoint) from None
         if not found:
             raise Missed
+        deadline.renew()
 
     def _source(self, extent: m.Stored) -> m.Member:
         roster = self._session.roster

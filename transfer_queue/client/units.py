@@ -1,11 +1,13 @@
 """Moving bytes to and from one unit: through its arena where this process can map it, else over ZMQ."""
 
 import contextlib
+import errno
 import itertools
 import mmap
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,17 +15,17 @@ import msgspec
 import numpy as np
 
 from transfer_queue.client.channels import (
+    Check,
+    Disconnected,
+    NotListening,
     Pool,
-    Socket,
     ask,
     close_after_fork,
-    open_dealer,
     open_stream,
-    receive,
-    receive_frame,
+    send,
 )
+from transfer_queue.client.dealers import Dealer, open_dealer, receive_frame
 from transfer_queue.client.session import decoder
-from transfer_queue.errors import Refused
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy, copy_ranges, join_into
@@ -31,19 +33,24 @@ from transfer_queue.wire.cells import Ints
 from transfer_queue.wire.info import Endpoint
 from transfer_queue.wire.limits import FRAME_BITS, FRAME_BYTES, INLINE_BYTES
 from transfer_queue.wire.recycling import keep_heap_warm
-from transfer_queue.wire.server import SNDMORE
+from transfer_queue.wire.router import SNDMORE
 from transfer_queue.wire.stream import HEADER, Stream, decode_answer
 from transfer_queue.wire.values import encode
 
 T = TypeVar("T")
-Check = Callable[[], None]
+C = TypeVar("C", Stream, Dealer)
 
 _POOL_SIZE = 8
 _FAULT_AROUND = 64 << 10
-_NOT_HERE = ConnectionRefusedError, Refused  # the unit is on another host, or in another container
+# A request that has had no reply for this long is sent again on a new connection, and then given twice as long.
+_LEAST_PATIENCE = 3.0
 _FETCHED = list[bytes] | None
 _RELEASE = encode(m.Release())
 _decode_places = msgspec.msgpack.Decoder(list[int] | None).decode
+
+
+class _Silent(Exception):
+    """A connection has brought no reply for too long."""
 
 
 class Ranges(NamedTuple):
@@ -67,38 +74,44 @@ def _scatter(targets: list[Buffer], target: Ints, to: Ints, source: memoryview, 
 
 
 class UnitLink:
-    """Raises OSError if the unit has gone."""
+    """Raises Disconnected if the unit has gone."""
 
     def __init__(self, endpoint: Endpoint, zmq_only: bool) -> None:
-        self.endpoint, self._zmq_only = endpoint, zmq_only
-        self._may_map = not zmq_only and sys.platform == "linux"
+        self.endpoint = endpoint
+        self._zmq_only = zmq_only
+        self._may_map = not zmq_only and sys.platform == "linux"  # until it turns out to be elsewhere
         self._arena: memoryview | None = None
-        self._streams: Pool[Stream] = Pool(_POOL_SIZE)
-        self._tcp_streams: Pool[Stream] = Pool(_POOL_SIZE)
-        self._dealers: Pool[Socket] = Pool(_POOL_SIZE)
+        self._patience = _LEAST_PATIENCE
+        self._local_streams = Pool(_POOL_SIZE, endpoint, lambda check: open_stream(endpoint.local, endpoint, check))
+        self._tcp_streams = Pool(
+            _POOL_SIZE, endpoint, lambda check: open_stream(endpoint.stream_address, endpoint, check)
+        )
+        self._dealers = Pool(_POOL_SIZE, endpoint, lambda _: open_dealer(endpoint))
         close_after_fork.add(self)
 
     def close(self) -> None:
-        self._may_map, self._arena = False, None  # a dead unit's pages live as long as any mapping does
-        for pool in (self._streams, self._tcp_streams, self._dealers):
-            pool.close()
+        self._may_map = False
+        self._arena = None  # a dead unit's pages live as long as any mapping does
+        self._local_streams.close()
+        self._tcp_streams.close()
+        self._dealers.close()
 
     def arena(self, check: Check) -> memoryview | None:
         if self._arena is None and self._may_map:
             try:
-                self._arena = self._with_stream(lambda stream: _map_arena(stream, check), check)
-            except _NOT_HERE:
+                self._arena = self._local_streams.use(lambda stream: _map_arena(stream, check), check)
+            except NotListening:  # the unit is on another host, or in another container
                 self._may_map = False
         return self._arena
 
-    def write(self, key: int, parts: list[Buffer], size: int, reserve: float, check: Check) -> bool:
+    def write(self, key: int, parts: list[Buffer], size: int, limit: int, check: Check) -> bool:
         """False if the unit is full."""
         if size <= INLINE_BYTES:
             data = bytearray(size)
             join_into(memoryview(data), parts)
-            return self.ask(m.Stash(key, data, reserve), bool, check)  # type: ignore[arg-type, no-any-return]
+            return self.ask(m.Stash(key, data, limit), bool, check)  # type: ignore[arg-type, no-any-return]
         if (arena := self.arena(check)) is None:
-            return self._send(m.Write(key, size, reserve), parts, check)
+            return self._send(m.Write(key, size, limit), parts, check)
 
         def fill(places: list[int]) -> None:
             target = arena[places[0] : places[0] + size]
@@ -106,7 +119,7 @@ class UnitLink:
                 np.frombuffer(target, np.uint8)[::_FAULT_AROUND].max()
             join_into(target, parts)
 
-        return self._while_pinned(m.Allocate(key, size, reserve), fill, check)
+        return self._while_pinned(m.Allocate(key, size, limit), fill, check)
 
     def read(self, keys: list[int], ranges: Ranges, targets: list[Buffer], check: Check) -> bool:
         """False if an extent has gone."""
@@ -118,7 +131,7 @@ class UnitLink:
 
             if self._while_pinned(m.Pin(keys), copy_out, check):
                 return True
-        return self._with_dealer(lambda dealer: _fetch(dealer, keys, ranges, targets, check), check)
+        return self._over_tcp(self._dealers, lambda dealer, check: _fetch(dealer, keys, ranges, targets, check), check)
 
     def fetch(self, ranges: list[tuple[int, int, int]], targets: list[Buffer], check: Check) -> bool:
         """As `read`, for a few small ranges that each fill a target."""
@@ -128,33 +141,56 @@ class UnitLink:
         return found is not None
 
     def ask(self, request: m.Stash | m.Fetch | m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:
-        payload = encode(request)
         if self._zmq_only or not isinstance(request, (m.Stash, m.Fetch)):
-            return _opened(self._with_dealer(lambda dealer: ask(dealer, payload, check), check), reply)
+            return self._over_tcp(
+                self._dealers, lambda dealer, check: _exchange(dealer, request, [], reply, check), check
+            )
+        payload = encode(request)
         if self._may_map:
             try:
-                return _opened(self._with_stream(lambda stream: ask(stream, payload, check), check), reply)
-            except _NOT_HERE:
+                return _opened(self._local_streams.use(lambda stream: ask(stream, payload, check), check), reply)
+            except NotListening:
                 self._may_map = False
-        return _opened(self._with_stream(lambda stream: ask(stream, payload, check), check, over_tcp=True), reply)
+        answer = self._over_tcp(self._tcp_streams, lambda stream, check: ask(stream, payload, check), check)
+        return _opened(answer, reply)
 
-    def _with_stream(self, action: Callable[[Stream], T], check: Check, over_tcp: bool = False) -> T:
-        at = self.endpoint
-        pool = self._tcp_streams if over_tcp else self._streams
-        return pool.use(lambda: open_stream(at.stream_address if over_tcp else at.local, at, check), action, check)
+    def _over_tcp(self, pool: Pool[C], action: Callable[[C, Check], T], check: Check) -> T:
+        """A connection can fail while its unit lives, as when a firewall forgets it. Every request can be repeated."""
+        patience = self._patience
+        started = time.monotonic()
+        has_failed = False
 
-    def _with_dealer(self, action: Callable[[Socket], T], check: Check) -> T:
-        return self._dealers.use(lambda: open_dealer(self.endpoint), action, check)
+        def check_patience() -> None:
+            check()
+            if time.monotonic() > started + patience:
+                raise _Silent
+
+        while True:
+            try:
+                result = pool.use(lambda connection: action(connection, check_patience), check_patience)
+            except _Silent:
+                patience *= 2
+            except Disconnected:
+                check()
+                if has_failed:
+                    raise
+                has_failed = True
+            else:
+                self._patience = max(_LEAST_PATIENCE, 3 * (time.monotonic() - started))  # the link may just be slow
+                return result
+            self._tcp_streams.close_idle()
+            self._dealers.close_idle()
+            started = time.monotonic()
 
     def _while_pinned(self, request: m.Allocate | m.Pin, use: Callable[[list[int]], None], check: Check) -> bool:
         def action(stream: Stream) -> bool:
-            stream.send(encode(request))
-            if (places := _decode_places(receive(stream, check))) is not None:
+            places = _decode_places(ask(stream, encode(request), check))
+            if places is not None:
                 use(places)
-            stream.send(_RELEASE)
+            send(stream, _RELEASE, check)
             return places is not None
 
-        return self._with_stream(action, check)
+        return self._local_streams.use(action, check)
 
     def _send(self, request: m.Write, parts: list[Buffer], check: Check) -> bool:
         frames: list[memoryview] = []
@@ -170,16 +206,20 @@ class UnitLink:
             elif part is not None:
                 small.append(part)
         frames = [frame[at : at + FRAME_BYTES] for frame in frames for at in range(0, len(frame), FRAME_BYTES)]
-        return self._with_dealer(lambda dealer: _exchange(dealer, request, frames, bool, check), check)  # type: ignore[no-any-return]
+        return bool(
+            self._over_tcp(self._dealers, lambda dealer, check: _exchange(dealer, request, frames, bool, check), check)
+        )
 
 
 def _map_arena(stream: Stream, check: Check) -> memoryview:
-    stream.send(encode(m.Map()))
+    send(stream, encode(m.Map()), check)
     while True:
         with contextlib.suppress(TimeoutError):
-            descriptors = socket.recv_fds(stream.socket, HEADER.size, 1)[1]
+            _, descriptors, flags, _ = socket.recv_fds(stream.socket, HEADER.size, 1)
             break
         check()
+    if not descriptors and flags & socket.MSG_CTRUNC:  # the kernel had nowhere to put it
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if not descriptors:
         raise ConnectionResetError("the unit did not hand over its arena")
     try:
@@ -188,7 +228,7 @@ def _map_arena(stream: Stream, check: Check) -> memoryview:
         os.close(descriptors[0])
 
 
-def _exchange(dealer: Socket, request: m.Message, frames: list[memoryview], reply: Any, check: Check) -> Any:
+def _exchange(dealer: Dealer, request: m.Message, frames: list[memoryview], reply: Any, check: Check) -> Any:
     dealer.send(encode(request), SNDMORE if frames else 0)
     for frame in frames:
         dealer.send(frame, 0 if frame is frames[-1] else SNDMORE, copy=len(frame) < LARGE)
@@ -202,7 +242,7 @@ def _opened(payload: bytes, reply: Any) -> Any:
     return decoder(reply, False)(answer.body)
 
 
-def _fetch(dealer: Socket, keys: list[int], ranges: Ranges, targets: list[Buffer], check: Check) -> bool:
+def _fetch(dealer: Dealer, keys: list[int], ranges: Ranges, targets: list[Buffer], check: Check) -> bool:
     keep_heap_warm()
     extent, offset, size, target, to = ranges
     asked = extent, offset, size

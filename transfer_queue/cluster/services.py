@@ -107,7 +107,7 @@ class ControllerService:
         self.server.start(die)
         self.endpoint = self.server.endpoint
         self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")
-        self._parts: list[Any] = [Mover(self.admin.connection, home.log)]
+        self._parts: list[Any] = [Mover(self.admin.connection, home.log, die)]
         if typed.metrics.enabled:
             from transfer_queue.cluster.metrics import MetricsEndpoint
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from transfer_queue.errors import ExtentsDropped
 from transfer_queue.wire.messages import Stored, UnitInfo
 
-_WASTE_WORTH_A_MOVE = 16 << 10
+_WASTE_WORTH_A_MOVE = 2 << 10
 
 
 class Extent(Struct, array_like=True, gc=False):
@@ -28,6 +28,10 @@ class Unit(Struct):
     def name(self) -> str:
         return self.info.endpoint.name
 
+    @property
+    def host(self) -> str:
+        return self.info.endpoint.host
+
 
 class Catalog(Struct):
     replicas: int
@@ -35,9 +39,11 @@ class Catalog(Struct):
     extents: dict[int, Extent] = {}
     id_of_key: dict[int, int] = {}
     sparse: dict[int, float] = {}  # mostly dead extents, and since when
-    misplaced: set[int] = set()  # extents with too few copies, or one on a draining unit
+    misplaced: set[int] = set()  # extents with too few copies, on too few hosts, or on a draining unit
     retired: set[str] = set()  # tokens of units that were drained or replaced, and must not come back
     missing: set[str] = set()  # names of units that died, until they return
+    hosts_wanted: int = 1  # for each extent: one for each copy, or all that there are
+    nbytes: int = 0  # of all extents, each counted once
     next_extent: int = 0
     next_unit: int = 0
 
@@ -62,6 +68,7 @@ class Catalog(Struct):
         for position, stored in enumerate(extents):
             extent_id = self.id_of_key[stored.key] = self.next_extent + position
             self.extents[extent_id] = Extent(stored, span)
+            self.nbytes += stored.size
             for serial in stored.units:
                 self.units[serial].nbytes += stored.size
                 self.units[serial].extents += 1
@@ -74,10 +81,18 @@ class Catalog(Struct):
         for extent_id, size in by_extent.items():
             self._refer(extent_id, -size, now)
 
-    def doom(self, stored: Stored) -> None:
-        for serial in stored.units:
+    def doom(self, key: int, serials: Iterable[int]) -> None:
+        for serial in serials:
             if serial in self.units:
-                self.units[serial].doomed.add(stored.key)
+                self.units[serial].doomed.add(key)
+
+    def hosts_of(self, stored: Stored) -> set[str]:
+        return {self.units[serial].host for serial in stored.units}
+
+    def lacks_a_copy(self, stored: Stored) -> bool:
+        if len(stored.units) < self.replicas:
+            return True
+        return self.hosts_wanted > 1 and len(self.hosts_of(stored)) < self.hosts_wanted
 
     def locations(self, extent_ids: Iterable[int]) -> dict[int, Stored]:
         return {extent_id: self.extents[extent_id].stored for extent_id in extent_ids}
@@ -86,6 +101,8 @@ class Catalog(Struct):
         self.units[self.next_unit] = Unit(self.next_unit, info)
         self.next_unit += 1
         self.missing.discard(info.endpoint.name)
+        if self.replicas > 1:  # it may be on a new host
+            self.review_placement()
 
     def remove_unit(self, serial: int) -> list[int]:
         """Returns the extents that are left with no copy."""
@@ -100,10 +117,11 @@ class Catalog(Struct):
         return lost
 
     def review_placement(self) -> None:
+        self.hosts_wanted = min(self.replicas, len({unit.host for unit in self.units.values() if not unit.draining}))
         self.misplaced = {key for key, extent in self.extents.items() if self._is_misplaced(extent.stored)}
 
     def _is_misplaced(self, stored: Stored) -> bool:
-        return len(stored.units) < self.replicas or any(self.units[serial].draining for serial in stored.units)
+        return self.lacks_a_copy(stored) or any(self.units[serial].draining for serial in stored.units)
 
     def _refer(self, extent_id: int, change: int, now: float) -> None:
         extent = self.extents[extent_id]
@@ -116,7 +134,8 @@ class Catalog(Struct):
         del self.extents[extent_id], self.id_of_key[stored.key]
         self.sparse.pop(extent_id, None)
         self.misplaced.discard(extent_id)
-        self.doom(stored)
+        self.nbytes -= stored.size
+        self.doom(stored.key, stored.units)
         for serial in stored.units:
             self.units[serial].nbytes -= stored.size
             self.units[serial].extents -= 1
@@ -125,6 +144,7 @@ class Catalog(Struct):
         assert referred == {key: extent.live for key, extent in self.extents.items()}
         assert self.id_of_key == {extent.stored.key: key for key, extent in self.extents.items()}
         assert self.misplaced == {key for key, extent in self.extents.items() if self._is_misplaced(extent.stored)}
+        assert self.nbytes == sum(extent.stored.size for extent in self.extents.values())
         assert self.sparse.keys() <= self.extents.keys() and all(e.stored.units for e in self.extents.values())
         for serial, unit in self.units.items():
             held = [extent.stored for extent in self.extents.values() if serial in extent.stored.units]

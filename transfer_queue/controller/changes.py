@@ -1,5 +1,7 @@
 """What the journal records. A change holds a decision, so that applying it again needs no sampler or clock."""
 
+from typing import Literal
+
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.messages import Message, Part
 
@@ -18,16 +20,30 @@ class Mark(Message):
     state: int
 
 
-class Lease(Message):
+GrantKind = Literal["lease", "step", "receipt"]
+
+
+class Grant(Message):
+    """Hands rows to a client until it settles them. `grants.py` describes the kinds."""
+
+    kind: GrantKind
     client: int
     partition: str
     task: str
     ids: bytes
-    max_attempts: int | None  # None for a step of a plan, whose rows go back to that step however often
     since: float
+    max_attempts: int = 0  # of a lease
+    batch: tuple[int, int] | None = None  # the rank and batch index that a lease's rows are kept for if it fails
+    fields: list[str] = []  # that the taker asked for
 
 
-class Remember(Message):
+class Read(Message):
+    receipt: int
+    ids: bytes
+    fields: list[str]
+
+
+class RememberBatch(Message):
     partition: str
     task: str
     rank: int
@@ -35,9 +51,34 @@ class Remember(Message):
     ids: bytes
 
 
+class ForgetBatch(Message):
+    partition: str
+    task: str
+    rank: int
+    batch: int
+    refuse_from_now: bool  # else asking for it again chooses new rows
+
+
+class StartGroup(Message):
+    """The partition's next row is the first of a group of this size."""
+
+    partition: str
+    size: int
+
+
+class SetTags(Message):
+    partition: str
+    ids: bytes
+    tags: list[m.Tag]
+
+
 class SamplerState(Message):
+    """What has changed in a `SamplerImage`."""
+
     task: str | None
-    state: bytes
+    state: bytes | None = None
+    batches: dict[str, dict[int, bytes | None]] = {}  # None removes a batch
+    dropped_ranks: list[str] = []
 
 
 class StartPlan(Message):
@@ -78,8 +119,9 @@ class EndSession(Message):
 
 
 Change = (
-    m.Commit | m.ClearPartition | m.Settle | m.Reset | m.Seal | m.Configure | m.Moved | m.Drain | Drop | Mark | Lease
-    | Remember | SamplerState | StartPlan | Deal | AddUnit | RemoveUnit | Load | OpenSession | EndSession
+    m.Commit | m.ClearPartition | m.Settle | m.Reset | m.Seal | m.Configure | m.Moved | m.Drain | Drop | Mark | Grant
+    | Read | RememberBatch | ForgetBatch | StartGroup | SetTags | SamplerState | StartPlan | Deal | AddUnit
+    | RemoveUnit | Load | OpenSession | EndSession
 )  # fmt: skip
 
 
@@ -98,4 +140,4 @@ class Entry(Part):
     client: int | None = None
     seq: int = 0
     outcome: Outcome | None = None
-    kept: list[int] = []  # the client's other outcomes that are still needed
+    dropped: list[int] = []  # the client's earlier outcomes that are no longer needed

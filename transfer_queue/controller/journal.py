@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from typing import BinaryIO
+from pathlib import Path
 
 import msgspec
 
@@ -22,16 +22,20 @@ from transfer_queue.wire.image import Image
 from transfer_queue.wire.stream import HEADER, framed
 from transfer_queue.wire.values import encode
 
-VERSION = 1
+VERSION = 2
 # A snapshot is due when replaying would take a few seconds, or the journal has outgrown the state.
 _MOST_ENTRIES = 20_000
 _LEAST_ENTRIES = 2_000
 _LEAST_BYTES = 16 << 20
 _CHEAP_SNAPSHOT = 0.01
+_SNAPSHOT_RETRY_SECONDS = 10.0
 
 
-class _Snapshot(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     version: int
+
+
+class _Snapshot(_Versioned):
     generation: int
     books: Books
     image: Image
@@ -40,58 +44,97 @@ class _Snapshot(msgspec.Struct):
 class Journal:
     def __init__(self, home: Home, replicas: int) -> None:
         self._home = home
-        self._entries = self._snapshot_bytes = self.nbytes = 0
+        self._descriptor: int | None = None
+        self._unwritten = bytearray()
+        self._generation = 0
+        self._entries = 0
+        self.nbytes = 0
+        self._snapshot_bytes = 0
         self._snapshot_seconds = 0.0
-        snapshot = home.load("snapshot", _Snapshot)
-        if snapshot is None:
-            self.store, self._generation = Store(Books(secrets.randbits(62), Catalog(replicas))), 0
-        elif snapshot.version != VERSION:
-            raise CheckpointError(f"the journal in {home.path} has version {snapshot.version}, not {VERSION}")
+        self._no_snapshot_before = 0.0
+
+        saved = home.load("snapshot", _Versioned)
+        self.recovered = saved is not None
+        if saved is None:
+            self.store = Store(Books(secrets.randbits(62), Catalog(replicas)))
+            self.take_snapshot()
+        elif saved.version == VERSION:
+            self._recover()
         else:
-            self.store, self._generation = Store(snapshot.books, snapshot.image), snapshot.generation
-            for entry in self._read():
-                replay(self.store, entry)
-        self.recovered = snapshot is not None
-        self._file = self._open()
-        self._file.truncate(self.nbytes)  # the last entry may be torn; it was never answered
-        if snapshot is None:
-            self._take_snapshot()
+            raise CheckpointError(f"the journal in {home.path} has version {saved.version}, not {VERSION}")
+
+    def _recover(self) -> None:
+        snapshot = self._home.load("snapshot", _Snapshot)
+        assert snapshot is not None
+        self._generation = snapshot.generation
+        self.store = Store(snapshot.books, snapshot.image)
+        for entry in self._read():
+            replay(self.store, entry)
+        self._descriptor = os.open(self._path(self._generation), os.O_WRONLY | os.O_APPEND)
+        os.ftruncate(self._descriptor, self.nbytes)  # the last entry may be torn; it was never answered
 
     def append(self, entries: list[Entry]) -> None:
-        data = b"".join(framed(encode(entry)) for entry in entries)
-        self._file.write(data)
-        self._file.flush()
+        """Raises OSError if the disk is full. The entries are then kept, and the next call writes them first."""
+        assert self._descriptor is not None
+        for entry in entries:
+            self._unwritten += framed(encode(entry))
         self._entries += len(entries)
-        self.nbytes += len(data)
+        while self._unwritten:
+            written = os.write(self._descriptor, self._unwritten)
+            del self._unwritten[:written]
+            self.nbytes += written
 
     def compact_if_due(self) -> None:
         most = _LEAST_ENTRIES if self._snapshot_seconds < _CHEAP_SNAPSHOT else _MOST_ENTRIES
-        if self._entries > most or self.nbytes > max(_LEAST_BYTES, self._snapshot_bytes):
-            self._take_snapshot()
+        is_due = self._entries > most or self.nbytes > max(_LEAST_BYTES, self._snapshot_bytes)
+        if not is_due or time.monotonic() < self._no_snapshot_before:
+            return
+        try:
+            self.take_snapshot()
+        except OSError as error:  # the journal still has everything
+            self._home.log.warning("the snapshot is put off: %s", error)
+            self._no_snapshot_before = time.monotonic() + _SNAPSHOT_RETRY_SECONDS
+
+    def take_snapshot(self) -> None:
+        started = time.monotonic()
+        generation = self._generation + 1
+        # The journal comes first, so that a snapshot without one shows that files have been removed.
+        descriptor = os.open(self._path(generation), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            self._home.save("snapshot", _Snapshot(VERSION, generation, self.store.books, self.store.image()))
+        except BaseException:
+            os.close(descriptor)
+            raise
+        self.close()
+        self._descriptor = descriptor
+        self._generation = generation
+        self._entries = 0
+        self.nbytes = 0
+        for path in self._home.path.glob("journal-*"):
+            if path != self._path(generation):
+                path.unlink()
+        self._snapshot_bytes = os.path.getsize(self._home.path / "snapshot")
+        self._snapshot_seconds = time.monotonic() - started
+
+    @property
+    def is_on_disk(self) -> bool:
+        return (self._home.path / "snapshot").exists() and self._path(self._generation).exists()
 
     def close(self) -> None:
-        self._file.close()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
 
-    def _open(self) -> BinaryIO:
-        return open(self._home.path / f"journal-{self._generation}", "ab")
+    def _path(self, generation: int) -> Path:
+        return self._home.path / f"journal-{generation}"
 
     def _read(self) -> Iterator[Entry]:
-        path, decode = self._home.path / f"journal-{self._generation}", msgspec.msgpack.Decoder(Entry).decode
-        data = memoryview(path.read_bytes() if path.exists() else b"")
+        decode = msgspec.msgpack.Decoder(Entry).decode
+        data = memoryview(self._path(self._generation).read_bytes())
         while (start := self.nbytes + HEADER.size) <= len(data):
             end = start + HEADER.unpack_from(data, self.nbytes)[0]
             if end > len(data):
                 return
             yield decode(data[start:end])
-            self._entries, self.nbytes = self._entries + 1, end
-
-    def _take_snapshot(self) -> None:
-        started = time.monotonic()
-        self._generation += 1
-        self._home.save("snapshot", _Snapshot(VERSION, self._generation, self.store.books, self.store.image()))
-        self._file.close()
-        for path in self._home.path.glob("journal-*"):
-            path.unlink()
-        self._file, self._entries, self.nbytes = self._open(), 0, 0
-        self._snapshot_bytes = os.path.getsize(self._home.path / "snapshot")
-        self._snapshot_seconds = time.monotonic() - started
+            self._entries += 1
+            self.nbytes = end

@@ -3,35 +3,34 @@
 import contextlib
 import logging
 import secrets
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Raw
 
 from transfer_queue.controller import changes as ch
+from transfer_queue.controller.capacity import Capacity
+from transfer_queue.controller.grants import Grants
+from transfer_queue.controller.membership import Membership
+from transfer_queue.controller.moves import Moves
 from transfer_queue.controller.reports import Reporter
 from transfer_queue.controller.rows import RowRequests, write_topics
 from transfer_queue.controller.samplers import Samplers
+from transfer_queue.controller.sessions import Sessions
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.shards import Shards
 from transfer_queue.controller.stalls import Stalls
-from transfer_queue.controller.store import UNITS, Store, read_image
+from transfer_queue.controller.store import MOVES, UNITS, Store, read_image
 from transfer_queue.controller.takes import Granted, Takes
-from transfer_queue.controller.upkeep import Upkeep
-from transfer_queue.controller.waiting import Parked, Wait, WaitingRoom
-from transfer_queue.errors import ExtentsDropped, RowsLost, TransferQueueError, Unreachable, some
+from transfer_queue.controller.waiting import Caller, Parked, Wait, WaitingRoom
+from transfer_queue.errors import Aborted, ExtentsDropped, RowsLost, TransferQueueError, Unreachable, some
 from transfer_queue.wire import messages as m
-from transfer_queue.wire.limits import SERIAL_BITS
 from transfer_queue.wire.reports import ClientStatus
 from transfer_queue.wire.values import encode, wrap
 
 HOUSEKEEPING_SECONDS = 0.1
-RECONNECT_SECONDS = 20.0  # after a restart, how long a client has to come back before it counts as dead
-_ENDED_SESSIONS_KEPT = 4096
-_REMEMBERED = 4096
-_SERIAL_MASK = (1 << SERIAL_BITS) - 1
 
 
 @dataclass
@@ -43,67 +42,77 @@ class Output:
     orders: list[tuple[str, m.Orders]] = field(default_factory=list)  # by the unit's token
 
 
-@dataclass
-class Connection:
-    hello: m.Hello
-    tasks: OrderedDict[tuple[str, str], None] = field(default_factory=OrderedDict)  # lately asked for
-    aborted: OrderedDict[int, None] = field(default_factory=OrderedDict)  # calls that may still be on their way
-    abandoned: OrderedDict[int, None] = field(default_factory=OrderedDict)  # likewise, extents
-
-
 class Controller:
     def __init__(self, store: Store, settings: ControllerSettings, log: logging.Logger, now: float) -> None:
-        store.now, store.changes, store.events = now, [], set()
-        self.store, self.settings, self.output, self._log = store, settings, Output(), log
-        self.connections: dict[int, Connection] = {}
+        store.now = now
+        self.store = store
+        self.settings = settings
+        self.output = Output()
+        self._log = log
         self._config = wrap(settings.config)
-        self._expected = {client for client, session in store.books.sessions.items() if session.ended is None}
-        self._started = self._last_housekeeping = now
-        self._waiting = WaitingRoom()
+        self._last_housekeeping = now
         self._counters: Counter[str] = Counter()
+        # By client, the outcomes that have been dropped since its last entry in the journal.
+        self._dropped_outcomes: defaultdict[int, list[int]] = defaultdict(list)
+
+        self._waiting = WaitingRoom()
+        store.watched_keys = self._waiting.watched_keys
+        self._sessions = Sessions(store)
+        self._units = Membership(store, settings, log.info)
         self._samplers = Samplers(store, settings)
-        self._samplers.adopt(store.sampler_states)
-        stalls = Stalls(store, self._describe_client)
-        self._rows = rows = RowRequests(store, settings, self._counters)
-        self._takes = takes = Takes(store, settings, self._samplers, stalls, self._counters)
-        self._upkeep = upkeep = Upkeep(store, settings, log.info)
-        self.reporter = Reporter(
-            store, settings, rows, upkeep, stalls, self._waiting, self._counters, self._describe_client
-        )
+        self._grants = Grants(store)
+        stalls = Stalls(store, self._sessions.describe)
+        self._capacity = capacity = Capacity(store, settings, self._units, self._waiting, stalls)
+        self._rows = rows = RowRequests(store, settings, capacity, self._grants, self._samplers, self._counters)
+        takes = Takes(store, settings, self._samplers, capacity, stalls, self._counters)
         shards = Shards(store, takes)
+        moves = Moves(store, self._units, capacity)
+        self.reporter = Reporter(
+            store, settings, capacity, self._units, stalls, self._waiting, self._counters, self._sessions.describe
+        )
+
         self._handlers: dict[type, Callable[[Any], object]] = {
-            m.Commit: rows.commit, m.ListKeys: rows.list_keys, m.KeysOf: rows.keys_of,
-            m.ListPartitions: rows.list_partitions, m.Progress: rows.progress, m.Clear: rows.clear,
-            m.AwaitRows: rows.await_rows, m.ClearPartition: self._clear_partition, m.Seal: store.record,
-            m.Configure: store.record, m.Settle: takes.settle, m.Reset: takes.reset, m.OpenShards: shards.open,
-            m.AwaitSpace: upkeep.await_space, m.AwaitUnits: upkeep.await_units, m.Drain: upkeep.drain,
-            m.NextMove: upkeep.next_move, m.Moved: upkeep.moved, m.Restore: self._restore,
-            m.Inspect: self.reporter.inspect, m.Shutdown: self._shut_down, m.Ping: lambda _: None,
+            m.AwaitRows: rows.await_rows,
+            m.AwaitUnits: self._units.await_units,
+            m.Clear: rows.clear,
+            m.ClearPartition: self._clear_partition,
+            m.Configure: store.record,
+            m.Drain: moves.drain,
+            m.Inspect: self.reporter.inspect,
+            m.KeysOf: rows.keys_of,
+            m.ListKeys: rows.list_keys,
+            m.ListPartitions: rows.list_partitions,
+            m.Moved: moves.moved,
+            m.NextMove: moves.next_move,
+            m.OpenShards: shards.open,
+            m.Ping: lambda _: None,
+            m.Progress: rows.progress,
+            m.Reset: takes.reset,
+            m.Restore: self._restore,
+            m.Seal: store.record,
+            m.Settle: self._grants.settle,
+            m.Shutdown: self._shut_down,
+        }
+        # These must know who asks.
+        self._personal_handlers: dict[type, Callable[[Any, Caller], object]] = {
             m.AwaitAdmission: rows.await_admission,
-        }  # fmt: skip
-        self._personal_handlers: dict[type, Callable[[Any, int], object]] = {
+            m.AwaitSpace: capacity.await_space,
+            m.Commit: rows.commit,
+            m.Freeze: self._freeze,
+            m.ListClients: self._list_clients,
+            m.Locate: self._locate,
             m.Take: takes.take,
             m.TakeShard: shards.take,
-            m.Freeze: self._freeze,
-            m.Locate: self._locate,
-            m.ListClients: self._list_clients,
         }
 
     # Input
 
     def on_hello(self, hello: m.Hello, now: float) -> m.Welcome:
-        store, books = self.store, self.store.books
-        store.now = now
-        known = hello.client is not None and 0 < hello.client < books.next_client
-        client = hello.client if known and hello.client else books.next_client
-        session = books.sessions.get(client)
-        self._forget_connection(client)
-        # Once a session has ended, its uncommitted extents may have been collected.
-        store.record(ch.OpenSession(client, session.floor if session and session.ended is None else hello.next_serial))
-        self.connections[client] = Connection(hello)
-        self._expected.discard(client)
+        self.store.now = now
+        client, remembered = self._sessions.open(hello)
+        self._waiting.remove_client(client)  # it will ask again
         self._finish_step()
-        return m.Welcome(client, books.sessions[client].link, session is not None, self._config, self._upkeep.roster())
+        return m.Welcome(client, self.store.books.sessions[client].link, remembered, self._config, self._units.roster())
 
     def on_client_gone(self, client: int, said_goodbye: bool, now: float) -> None:
         self.store.now = now
@@ -113,237 +122,210 @@ class Controller:
     def on_call(self, call: m.Call, now: float) -> bytes:
         self.store.now = now
         self._counters["requests"] += 1
-        session, connection = self.store.books.sessions.get(call.client), self.connections.get(call.client)
+        session = self.store.books.sessions.get(call.client)
+        connection = self._sessions.connections.get(call.client)
         if session is None or connection is None or call.link != session.link:
             return _failure(call.seq, Unreachable("the call came by a connection that has ended"))
-        for seq in call.received:
-            session.outcomes.pop(seq, None)
         for notice in call.notices:
-            self._heed(notice, call.client, connection)
+            self._heed(notice, call.client)
+        for seq in call.received:
+            self._drop_outcome(call.client, seq)
         for operation, seconds in call.timings:
             self.reporter.observe(operation, seconds)
 
+        caller = Caller(call.client, call.seq)
+        answer: bytes | Wait
         if outcome := session.outcomes.get(call.seq):
-            answer: bytes | Wait = outcome.answer
+            answer = outcome.answer
         elif call.seq in connection.aborted:
-            answer = _failure(call.seq, TransferQueueError("the call was aborted"))
+            answer = _failure(call.seq, Aborted("the call was aborted"))
         else:
-            answer = self._attempt(call.client, call.seq, call.request)
+            answer = self._attempt(caller, call.request)
         if isinstance(answer, Wait):
-            self._waiting.remove(call.client, call.seq)
+            self._waiting.remove(caller)
             deadline = now + call.timeout if call.timeout > 0 else now
-            self._waiting.add(Parked(call.client, call.seq, call.request, now, deadline, answer))
+            self._waiting.add(Parked(caller, call.request, now, deadline, answer))
             answer = encode(m.Answer(call.seq, parked=True))
         self._finish_step()
         return answer
 
     def on_report(self, report: m.Report, now: float) -> m.Orders | None:
+        """Returns orders only for a unit that is not let in. The others get theirs through `output`."""
         self.store.now = now
-        orders = self._upkeep.on_report(report, self._is_orphan)
+        if self._units.is_stale(report):
+            return m.Orders(start_over=True)
+        uncommitted = self._units.on_report(report)
+        for writer, copies in self._sessions.review_uncommitted(uncommitted).items():
+            self.output.pushes.append((writer, encode(m.StillWriting(copies))))
         self._finish_step()
-        return orders
+        return None
 
     def on_unit_gone(self, token: str, now: float) -> None:
         self.store.now = now
-        self._upkeep.on_disconnect(token)
+        self._units.on_disconnect(token)
         self._finish_step()
 
     @property
     def wake_at(self) -> float:
         """When `on_time` is next needed."""
-        return min(self._last_housekeeping + HOUSEKEEPING_SECONDS, self._waiting.next_deadline, self._upkeep.orders_due)
+        return min(self._last_housekeeping + HOUSEKEEPING_SECONDS, self._waiting.next_deadline, self._units.orders_due)
 
     def on_time(self, now: float) -> None:
         self.store.now = now
-        if now >= self._last_housekeeping + HOUSEKEEPING_SECONDS:
+        keeps_house = now >= self._last_housekeeping + HOUSEKEEPING_SECONDS
+        if keeps_house:
             self._keep_house(now)
         for call in self._waiting.pop_expired(now):
-            self.output.pushes.append((call.client, _failure(call.seq, call.wait.failure(now - call.since))))
-        if now >= self._upkeep.orders_due:
-            self.output.orders += self._upkeep.due_orders()
+            self._fail(call, call.wait.failure(now - call.since))
+        self._finish_step()
+        if keeps_house or now >= self._units.orders_due:
+            self.output.orders += self._units.due_orders(self._capacity.unit_limits())
 
     def check_invariants(self) -> None:
         self.store.check_invariants()
         assert not self.store.changes and not self.store.events
-        assert all(call.client in self.connections for call in self._waiting)
-        assert self._upkeep.links.keys() == self.store.catalog.units.keys()
+        assert all(call.caller.client in self._sessions.connections for call in self._waiting)
+        assert self._units.links.keys() == self.store.catalog.units.keys()
 
     # Serving calls
 
-    def _attempt(self, client: int, seq: int, request: m.Request, woken: bool = False) -> bytes | Wait:
+    def _attempt(self, caller: Caller, request: m.Request, woken: bool = False) -> bytes | Wait:
         self._journal()
         undo = None
         try:
-            result = self._handle(client, request, woken)
+            result = self._handle(caller, request, woken)
             if isinstance(result, Wait):
                 return result
             if isinstance(result, Granted):
                 result, undo = result
-            answer = encode(m.Answer(seq, Raw(encode(result))))
+            answer = encode(m.Answer(caller.seq, Raw(encode(result))))
         except TransferQueueError as error:
-            answer = _failure(seq, error)
+            answer = _failure(caller.seq, error)
         except Exception as error:  # noqa: BLE001 - one bad request must not end everyone's store
             self._log.exception("%s failed", type(request).__name__)
-            answer = _failure(seq, TransferQueueError(f"the controller failed on this request: {error!r}"))
+            answer = _failure(caller.seq, TransferQueueError(f"the controller failed on this request: {error!r}"))
         if self.store.changes:
-            self._journal(client, seq, ch.Outcome(answer, undo))
+            self._journal(caller, ch.Outcome(answer, undo))
         return answer
 
-    def _handle(self, client: int, request: m.Request, woken: bool) -> object:
-        kind = type(request)
+    def _handle(self, caller: Caller, request: m.Request, woken: bool) -> object:
         if isinstance(request, (m.Commit, m.Moved, m.Restore)):
-            self._check_writer(client, request.extents)
+            self._sessions.check_writer(caller.client, request.extents)
+        elif isinstance(request, m.Take):
+            self._sessions.connections[caller.client].tasks.add((request.partition, request.task))
+        elif isinstance(request, m.OpenShards):
+            for source in request.sharding.sources:
+                self._sessions.connections[caller.client].tasks.add((source, request.sharding.task))
         elif isinstance(request, m.AwaitChange):
             topics = write_topics(request.partition, request.fields)
             return None if woken else Wait(topics, f"nothing was put into {request.partition!r}")
-        elif isinstance(request, m.Take):
-            _remember(self.connections[client].tasks, [(request.partition, request.task)])
-        elif isinstance(request, m.OpenShards):
-            sharding = request.sharding
-            _remember(self.connections[client].tasks, [(source, sharding.task) for source in sharding.sources])
+        kind = type(request)
         if kind in self._handlers:
             return self._handlers[kind](request)
-        return self._personal_handlers[kind](request, client)
+        return self._personal_handlers[kind](request, caller)
 
-    def _check_writer(self, client: int, extents: Sequence[m.Stored]) -> None:
-        for stored in extents:
-            if stored.key >> SERIAL_BITS != client or self._is_orphan(stored.key):
-                raise ExtentsDropped("the writer's connection was lost between the write and the commit")
-
-    def _is_orphan(self, key: int) -> bool:
-        """For an extent that is not committed: whether it never can be."""
-        client = key >> SERIAL_BITS
-        session, connection = self.store.books.sessions.get(client), self.connections.get(client)
-        if session is None or session.ended is not None or key & _SERIAL_MASK < session.floor:
-            return True
-        return connection is not None and key in connection.abandoned
-
-    def _heed(self, notice: m.Notice, client: int, connection: Connection) -> None:
+    def _heed(self, notice: m.Notice, client: int) -> None:
         match notice:
             case m.Abort(seq):
-                _remember(connection.aborted, [seq])
-                self._waiting.remove(client, seq)
-                if (outcome := self.store.books.sessions[client].outcomes.pop(seq, None)) and outcome.undo:
-                    self._takes.undo(outcome.undo)
-                    self._journal(client)
-            case m.Abandon(extents):
-                unused = [
-                    s for s in extents if s.key >> SERIAL_BITS == client and s.key not in self.store.catalog.id_of_key
-                ]
-                _remember(connection.abandoned, (stored.key for stored in unused))
-                for stored in unused:
-                    self.store.catalog.doom(stored)
-                self.store.events.add(UNITS)
+                self._abort(Caller(client, seq))
+            case m.Abandon(copies):
+                self._sessions.abandon(client, copies)
             case m.Settle():
-                self._takes.release(notice)
-            case m.Finish():
-                self._takes.finish(notice)
-            case m.Thaw(hold):
-                self._upkeep.holds.pop((client, hold), None)
-                self.store.events.add(UNITS)
+                self._grants.release(notice)
+            case m.HasRead():
+                self._grants.note_read(notice)
+            case m.Thaw(hold, keys):
+                self._units.release_hold(client, hold, keys)
+            case m.ReturnTicket(ticket):
+                self._capacity.return_ticket(client, ticket)
+
+    def _abort(self, caller: Caller) -> None:
+        """A change that has been made stays, with its outcome. A take that has been served is undone."""
+        self._sessions.connections[caller.client].aborted.add(caller.seq)
+        self._waiting.remove(caller)
+        outcome = self.store.books.sessions[caller.client].outcomes.get(caller.seq)
+        if outcome and outcome.undo:
+            self._drop_outcome(caller.client, caller.seq)
+            self._grants.undo(outcome.undo)
+            self._journal(caller)
+
+    def _fail(self, call: Parked, error: TransferQueueError) -> None:
+        self.output.pushes.append((call.caller.client, _failure(call.caller.seq, error)))
 
     def _finish_step(self) -> None:
+        """Tries each parked call that the step's changes may have unblocked, oldest first."""
         store = self.store
-        while store.events:
-            events, store.events = store.events, set()
-            if UNITS in events:
-                self._upkeep.note_frees()
-            if calls := self._waiting.concerned(events):
-                self._wake(calls)
+        while True:
+            if store.events:
+                if UNITS in store.events:
+                    self._units.send_orders_soon()
+                self._waiting.wake(store.events)
+                store.events = set()
+            call = self._waiting.pop_woken()
+            if call is None:
+                break
+            self._try_again(call)
         self._journal()
-        if self._upkeep.roster_changed:
-            self._upkeep.roster_changed = False
-            self.output.pushes.append((None, encode(self._upkeep.roster())))
+        if self._units.roster_changed:
+            self._units.roster_changed = False
+            self.output.pushes.append((None, encode(self._units.roster())))
 
-    def _wake(self, calls: list[Parked]) -> None:
-        failed: dict[Hashable, Wait] = {}
-        for call in calls:
-            wait = call.wait
-            if wait.still_blocked and wait.still_blocked():
-                continue
-            answer = failed.get(wait.twin) or self._attempt(call.client, call.seq, call.request, woken=True)
-            if isinstance(answer, Wait):
-                self._waiting.refile(call, answer)
-                if answer.twin is not None:
-                    failed[answer.twin] = answer
-            else:
-                self._waiting.remove(call.client, call.seq)
-                self.output.pushes.append((call.client, answer))
+    def _try_again(self, call: Parked) -> None:
+        answer: bytes | Wait | None = None
+        if call.wait.recheck:
+            answer = call.wait.recheck()
+        if answer is None:
+            answer = self._attempt(call.caller, call.request, woken=True)
+        if isinstance(answer, Wait):
+            self._waiting.refile(call, answer)
+        else:
+            self._waiting.remove(call.caller)
+            self.output.pushes.append((call.caller.client, answer))
 
-    def _journal(self, client: int | None = None, seq: int = 0, outcome: ch.Outcome | None = None) -> None:
+    def _journal(self, caller: Caller | None = None, outcome: ch.Outcome | None = None) -> None:
         store = self.store
-        if store.changes or client is not None:
-            outcomes = store.books.sessions[client].outcomes if client is not None else {}
-            self.output.entries.append(ch.Entry(store.now, store.changes, client, seq, outcome, list(outcomes)))
-            store.changes = []
+        if caller is None:
+            if not store.changes:
+                return
+            entry = ch.Entry(store.now, store.changes)
+        else:
+            dropped = self._dropped_outcomes.pop(caller.client, [])
+            entry = ch.Entry(store.now, store.changes, caller.client, caller.seq, outcome, dropped)
             if outcome:
-                outcomes[seq] = outcome
+                store.books.sessions[caller.client].outcomes[caller.seq] = outcome
+        self.output.entries.append(entry)
+        store.changes = []
 
-    # Sessions
+    def _drop_outcome(self, client: int, seq: int) -> None:
+        if self.store.books.sessions[client].outcomes.pop(seq, None):
+            self._dropped_outcomes[client].append(seq)
 
-    def _describe_client(self, client: int) -> str:
-        if connection := self.connections.get(client):
-            return f"{connection.hello.name} (pid {connection.hello.pid} on {connection.hello.host})"
-        return "a client that is reconnecting"
-
-    def _list_clients(self, request: m.ListClients, client: int) -> list[ClientStatus]:
-        caller = self.connections[client].hello
-        controller = self.reporter.describe_process()
-        excluded = {(caller.host, caller.pid), (controller.host, controller.pid)}
-        leased: defaultdict[int, set[tuple[str, str]]] = defaultdict(set)
-        for lease in self.store.books.leases.values():
-            leased[lease.client].add((lease.partition, lease.task))
-        others = []
-        for number, connection in self.connections.items():
-            hello = connection.hello
-            if (hello.host, hello.pid) not in excluded:
-                tasks = sorted(leased[number].union(connection.tasks))
-                others.append(ClientStatus(hello.name, hello.host, hello.pid, tasks))
-        return others
-
-    def _forget_connection(self, client: int) -> None:
-        if self.connections.pop(client, None):
-            for call in [call for call in self._waiting if call.client == client]:
-                self._waiting.remove(client, call.seq)
+    # Housekeeping
 
     def _end_session(self, client: int, said_goodbye: bool) -> None:
-        self._forget_connection(client)
-        self._upkeep.holds = {hold: keys for hold, keys in self._upkeep.holds.items() if hold[0] != client}
-        outcomes = self.store.books.sessions[client].outcomes
-        self.store.record(ch.EndSession(client, forget=said_goodbye))
-        self.store.events.add(UNITS)
-        if outcomes or len(self.store.books.sessions) > _ENDED_SESSIONS_KEPT:
-            self._forget_old_sessions()
-
-    def _forget_old_sessions(self) -> None:
-        """An ended session is kept for a while, so that a client that was only cut off learns what it did."""
-        ended = sorted((s.ended, client) for client, s in self.store.books.sessions.items() if s.ended is not None)
-        for position, (time, client) in enumerate(ended):
-            if time < self.store.now - 900 or len(ended) - position > _ENDED_SESSIONS_KEPT // 2:
-                self.store.record(ch.EndSession(client, forget=True))
+        self._waiting.remove_client(client)
+        self._units.forget_client(client)
+        self._capacity.forget_client(client)
+        self._dropped_outcomes.pop(client, None)
+        self._sessions.end(client, said_goodbye)
 
     def _keep_house(self, now: float) -> None:
-        stalled, self._last_housekeeping = now - self._last_housekeeping, now
-        stalled = stalled if stalled > 1.0 else 0.0
-        self._started += stalled
-        self._upkeep.check_health(stalled)
+        # Nobody is blamed for a silence during which the controller itself was not listening.
+        gap = now - self._last_housekeeping
+        stalled = gap if gap > 1.0 else 0.0
+        self._last_housekeeping = now
+        self._units.check_health(stalled)
+        for client in self._sessions.overdue(stalled):
+            self._end_session(client, said_goodbye=False)
         self._rows.expire()
-        self._evict_waiting_commits()
-        if self._expected and now > self._started + RECONNECT_SECONDS:
-            while self._expected:
-                self._end_session(self._expected.pop(), said_goodbye=False)
-        self._finish_step()
-
-    def _evict_waiting_commits(self) -> None:
-        """Puts held back by one partition's limit must not keep the memory that others need to make progress."""
-        short = [call.request for call in self._waiting if type(call.request) is m.AwaitSpace]
-        needy = {None if request.reserve else request.rows[0].partition for request in short}
-        for call in list(self._waiting) if needy else ():
-            commit = call.request
-            if type(commit) is m.Commit and commit.can_write_again and needy != {commit.puts[0].rows.partition}:
-                self._waiting.remove(call.client, call.seq)
-                error = ExtentsDropped("it waited for room, and its memory was needed")
-                self.output.pushes.append((call.client, _failure(call.seq, error)))
+        self._grants.keep_house(self._capacity.is_short_of)
+        self._samplers.announce_tags()
+        self._capacity.keep_house()
+        for call in self._capacity.commits_to_drop():
+            self._waiting.remove(call.caller)
+            self._fail(call, ExtentsDropped("it waited for room, and its memory was needed"))
+        if self.store.catalog.sparse or self.store.catalog.misplaced:
+            self.store.events.add(MOVES)
 
     # Requests that span the parts
 
@@ -352,32 +334,38 @@ class Controller:
         self._samplers.forget(request.partition)
         return cleared
 
-    def _locate(self, request: m.Locate, client: int) -> m.Located:
+    def _locate(self, request: m.Locate, caller: Caller) -> m.Located:
         located = self._rows.locate(request)
         if request.hold is not None:
-            self._upkeep.holds[client, request.hold] = {stored.key for stored in located.extents.values()}
+            self._units.holds[caller.client, request.hold] = {stored.key for stored in located.extents.values()}
         return located
 
-    def _freeze(self, request: m.Freeze, client: int) -> m.Frozen:
-        lost = {name: partition.lost_rows for name, partition in self.store.partitions.items() if partition.lost_rows}
-        if lost and not request.skip_lost:
+    def _freeze(self, request: m.Freeze, caller: Caller) -> m.Frozen:
+        store = self.store
+        if store.lost_rows and not request.skip_lost:
+            names = [name for name, partition in store.partitions.items() if partition.lost_rows]
             raise RowsLost(
-                f"the checkpoint was not saved: {sum(lost.values()):,} rows of {some(list(lost))} were lost with a"
-                " unit. Load the last checkpoint, write or clear those rows, or pass skip_lost to save the rest"
+                f"the checkpoint was not saved: {store.lost_rows:,} rows of {some(names)} were lost with a unit."
+                " Load the last checkpoint, write or clear those rows, or pass skip_lost to save the rest"
             )
-        catalog = self.store.catalog
-        self._upkeep.holds[client, request.hold] = set(catalog.id_of_key)
-        return m.Frozen(encode(self.store.image()), catalog.locations(catalog.extents))
+        self._units.holds[caller.client, request.hold] = set(store.catalog.id_of_key)
+        return m.Frozen(encode(store.image()), store.catalog.locations(store.catalog.extents))
 
     def _restore(self, request: m.Restore) -> None:
         loaded = read_image(request)
         self.store.catalog.check_storable(request.extents)
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self._samplers.adopt, self.store.sampler_states)
-            self._samplers.adopt(dict(loaded.image.sampler_states))
+            on_failure.callback(self._samplers.adopt, self.store.samplers)
+            self._samplers.adopt({saved.task: saved for saved in loaded.image.samplers})
             on_failure.pop_all()
         self.store.record(ch.Load(request, secrets.randbits(62)), loaded)
         self._log.info("loaded a checkpoint of %d rows", sum(p.rows for p in self.store.partitions.values()))
+
+    def _list_clients(self, request: m.ListClients, caller: Caller) -> list[ClientStatus]:
+        asker = self._sessions.connections[caller.client].hello
+        controller = self.reporter.describe_process()
+        excluded = {(asker.host, asker.pid), (controller.host, controller.pid)}
+        return [status for status in self._sessions.statuses() if (status.host, status.pid) not in excluded]
 
     def _shut_down(self, request: m.Shutdown) -> None:
         self.output.pushes.append((None, encode(m.Goodbye())))
@@ -390,17 +378,12 @@ def replay(store: Store, entry: ch.Entry) -> None:
     store.changes.clear()
     store.events.clear()
     if entry.client is not None:
-        session = store.books.sessions[entry.client]
-        session.outcomes = {seq: session.outcomes[seq] for seq in entry.kept if seq in session.outcomes}
+        outcomes = store.books.sessions[entry.client].outcomes
+        for seq in entry.dropped:
+            outcomes.pop(seq, None)
         if entry.outcome:
-            session.outcomes[entry.seq] = entry.outcome
+            outcomes[entry.seq] = entry.outcome
 
 
 def _failure(seq: int, error: TransferQueueError) -> bytes:
     return encode(m.Answer(seq, failure=m.Failure.of(error)))
-
-
-def _remember(recent: OrderedDict[Any, None], items: Iterable[Hashable]) -> None:
-    recent.update(dict.fromkeys(items))
-    while len(recent) > _REMEMBERED:
-        recent.popitem(last=False)

@@ -5,121 +5,105 @@ gaps until they outnumber the living, and then the columns are compacted.
 """
 
 import itertools
+import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from transfer_queue.controller.column import Column
+from transfer_queue.controller.task import LEASED, TAKEN, Task
 from transfer_queue.wire import cells as c
 from transfer_queue.wire.cells import ADDRESS, KIND, NOTHING, SHAPE, SIZE, Bools, Ints, Objects
-from transfer_queue.wire.image import PartitionImage, TaskImage
+from transfer_queue.wire.image import PartitionImage
 from transfer_queue.wire.messages import Selection, Tag
+from transfer_queue.wire.values import encode
 
-# What a task has done with a row. From FIRST_LEASE on, it is the id of the lease that holds the row.
-FRESH = 0
-DEALT = 1  # kept for one rank of a shared batch
-TAKEN = 2  # consumed, but not to be cleared until it has been read
-CONSUMED = 3
-SET_ASIDE = 4
-FIRST_LEASE = 5
+# A tag of more bytes than this counts as data, as a field does. A smaller one is part of the row's bookkeeping.
+LARGE_TAG = 1024
 
-_ROW_ARRAYS = ("ids", "ordinals", "born", "alive", "lost", "holds_field", "keys", "tags")
+# What the controller spends beyond the bytes themselves, as measured with tracemalloc.
+ROW_OVERHEAD = 48
+KEY_OVERHEAD = 130
+TAG_OVERHEAD = 240
+_TABLE_OVERHEAD = 1000  # for each field and each task
+_BATCH_OVERHEAD = 400
 
-
-def _ascending(values: Ints, limit: int) -> bool:
-    return not len(values) or bool(values[0] >= 0 and values[-1] < limit and (values[1:] > values[:-1]).all())
-
-
-class Column:
-    def __init__(self, capacity: int) -> None:
-        self.cells: Ints = np.zeros((capacity, SHAPE), np.int64)
-        self.count = self.nbytes = 0
-        # Per axis, the sum of the cells' lengths and of their squares: the axis varies if the variance isn't zero.
-        self._moments: list[list[int]] = []
-
-    def present(self, slots: Ints | slice) -> Bools:
-        return self.cells[slots, KIND] != c.ABSENT  # type: ignore[no-any-return]
-
-    def store(self, slots: Ints | slice, cells: Ints) -> None:
-        """The slots must be empty."""
-        self.cells = c.widen(self.cells, cells.shape[1])
-        self.cells[slots, : cells.shape[1]] = cells
-        self._account(cells, 1)
-
-    def erase(self, slots: Ints) -> Ints:
-        cells = self.cells.take(slots, axis=0)
-        if not cells[:, KIND].all():
-            cells = cells[cells[:, KIND] != c.ABSENT]
-        if len(cells):
-            self.cells[slots] = 0
-            self._account(cells, -1)
-        return cells
-
-    @property
-    def varying(self) -> int:
-        """A bit for each axis on which cells differ."""
-        return sum(1 << axis for axis, (total, squares) in enumerate(self._moments) if self.count * squares != total**2)
-
-    def _account(self, cells: Ints, sign: int) -> None:
-        self.count += sign * len(cells)
-        self.nbytes += sign * c.weight(cells)
-        for axis in range(cells.shape[1] - SHAPE):
-            if axis == len(self._moments):
-                self._moments.append([0, 0])
-            lengths = cells[:, SHAPE + axis]
-            if len(cells) == 1 or len(cells) * int(lengths.max()) ** 2 >= 1 << 63:
-                exact = lengths.tolist()
-                total, squares = sum(exact), sum(length * length for length in exact)
-            else:
-                total, squares = int(lengths.sum()), int(lengths.dot(lengths))
-            self._moments[axis][0] += sign * total
-            self._moments[axis][1] += sign * squares
+_ROW_ARRAYS = ("ids", "ordinals", "born", "alive", "lost", "holds_field", "keys", "tags", "tag_sizes")
 
 
-class Task:
-    def __init__(self, capacity: int) -> None:
-        self.state: Ints = np.zeros(capacity, np.int64)
-        self.attempts = np.zeros(capacity, np.int32)
-        self.fields: list[str] = []
-        self.last_want: Any = None  # for `why`; not durable
-        self.replays: dict[tuple[int, int], bytes] = {}  # (rank, batch index) to row ids
-        self.forgotten: dict[int, int] = {}  # per rank, the last batch index dropped because its rows were cleared
+def tag_sizes(tags: Sequence[Tag | None]) -> list[int]:
+    return [len(encode(tag)) if tag else 0 for tag in tags]
 
-    def consumed(self, slots: Ints | slice) -> Bools:
-        state = self.state[slots]
-        return (state == CONSUMED) | (state == TAKEN)  # type: ignore[no-any-return]
+
+def large_tag_bytes(sizes: list[int]) -> int:
+    if max(sizes, default=0) <= LARGE_TAG:
+        return 0
+    return sum(size for size in sizes if size > LARGE_TAG)
+
+
+def tag_memory(sizes: list[int]) -> int:
+    return sum(sizes) + TAG_OVERHEAD * (len(sizes) - sizes.count(0))
+
+
+def key_memory(keys: Collection[str]) -> int:
+    return sum(map(len, keys)) + KEY_OVERHEAD * len(keys)
 
 
 class Partition:
     def __init__(self, name: str) -> None:
         self.name = name
         self.size = 0  # slots in use
-        self.rows = self.added = self.rows_with_fields = self.lost_rows = 0
+        self.rows = 0
+        self.added = 0  # rows, cleared ones included
+        self.next_ordinal = 0
+        self.rows_with_fields = 0
+        self.lost_rows = 0
+        self.lost_on: set[str] = set()
+        self.large_tag_bytes = 0
+        self.cleared_at = 0.0  # when a row was last cleared
+        self._label_memory = 0  # for keys and tags
+
         self.ids: Ints = NOTHING
-        self.ordinals: Ints = NOTHING
+        self.ordinals: Ints = NOTHING  # a row's number for groups: rows k·n to k·n+n-1 are a group of n
         self.born = np.zeros(0)
         self.alive: Bools = np.zeros(0, bool)
         self.lost: Bools = np.zeros(0, bool)
         self.holds_field: Bools = np.zeros(0, bool)
         self.keys: Objects = np.empty(0, object)
         self.tags: Objects = np.empty(0, object)  # a tag is replaced, never changed
+        self.tag_sizes = np.zeros(0, np.int32)
         self.id_of_key: dict[str, int] = {}
         self.columns: dict[str, Column] = {}
         self.tasks: dict[str, Task] = {}
-        self.lost_on: set[str] = set()
+
+        # A ready set lives while a parked take holds it, or while it is among those used lately.
+        self.ready_sets: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self.recent_ready_sets: OrderedDict[Hashable, Any] = OrderedDict()
         # Ready sets catch up from a log of changed slots, so a write costs the same however many there are.
-        self.ready_sets: OrderedDict[Hashable, Any] = OrderedDict()
         self._log: Ints = NOTHING
-        self._log_start = self._log_used = 0
+        self._log_start = 0
+        self._log_used = 0
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in self.columns.values())
+        """The partition's data: its fields, and its large tags."""
+        return sum(column.nbytes for column in self.columns.values()) + self.large_tag_bytes
+
+    def memory(self) -> int:
+        """About how many bytes the controller spends on this partition."""
+        total = len(self.ids) * ROW_OVERHEAD + self._label_memory + self._log.nbytes
+        for column in self.columns.values():
+            total += _TABLE_OVERHEAD + column.cells.nbytes
+        for task in self.tasks.values():
+            total += _TABLE_OVERHEAD + sum(table.nbytes for table in task.tables)
+            total += _BATCH_OVERHEAD * len(task.batches.ids)
+        return total + sum(ready_set.nbytes for ready_set in self.ready_sets.values())
 
     def task(self, name: str) -> Task:
         if name not in self.tasks:
-            self.tasks[name] = Task(len(self.ids))
+            self.tasks[name] = Task()
         return self.tasks[name]
 
     # Finding rows
@@ -149,12 +133,15 @@ class Partition:
             mask &= self.columns[field].present(slots) if field in self.columns else False
         return mask
 
+    def matching(self, slots: Ints, matches: Callable[[Tag | None], bool]) -> Bools:
+        return np.fromiter(map(matches, self.tags[slots].tolist()), bool, len(slots))
+
     def count(self, field: str) -> int:
         return self.columns[field].count if field in self.columns else 0
 
     def lengths(self, field: str, slots: Ints) -> Ints:
         """On the axis that the rows were written ragged on or differ on, else the first. A scalar or object is 1."""
-        if not len(slots) or (column := self.columns[field]).cells.shape[1] == SHAPE:
+        if not len(slots) or (column := self.columns[field]).cells.width == SHAPE:
             return np.ones(len(slots), np.int64)
         cells, varying = column.cells[slots], column.varying
         axes = c.nested_axis_of(cells[:, KIND])
@@ -167,24 +154,31 @@ class Partition:
     # Changing rows
 
     def append(self, first_id: int, count: int, keys: Sequence[str | None] | None, now: float) -> Ints:
-        first, end = self.size, self.size + count
+        first = self.size
+        end = first + count
         if end > len(self.ids):
-            self._reshape(lambda array: c.grown(array, max(end, 16)))
+            for name in _ROW_ARRAYS:
+                setattr(self, name, c.grown(getattr(self, name), max(end, 16)))
         self.ids[first:end] = np.arange(first_id, first_id + count)
-        self.ordinals[first:end] = np.arange(self.added, self.added + count)
+        self.ordinals[first:end] = np.arange(self.next_ordinal, self.next_ordinal + count)
         # A clock that steps back must not disorder them.
         self.born[first:end] = max(now, self.born[first - 1]) if first else now
         self.alive[first:end] = True
         if keys is not None:
             self.keys[first:end] = keys
-            self.id_of_key.update({key: row for row, key in enumerate(keys, first_id) if key is not None})
-        self.size, self.rows, self.added = end, self.rows + count, self.added + count
+            ids = {key: row for row, key in enumerate(keys, first_id) if key is not None}
+            self.id_of_key.update(ids)
+            self._label_memory += key_memory(ids)
+        self.size = end
+        self.rows += count
+        self.added += count
+        self.next_ordinal += count
         return np.arange(first, end)
 
     def write(self, field: str, slots: Ints | slice, cells: Ints) -> Ints:
         """Returns the cells replaced. A slice is for rows that have just been added, and so have none."""
         if field not in self.columns:
-            self.columns[field] = Column(len(self.ids))
+            self.columns[field] = Column()
         column = self.columns[field]
         replaced = cells[:0] if isinstance(slots, slice) or not column.count else column.erase(slots)
         column.store(slots, cells)
@@ -199,53 +193,77 @@ class Partition:
     def review_losses(self, slots: Ints) -> None:
         lost = np.zeros(len(slots), bool)
         for column in self.columns.values():
-            lost |= column.cells[slots, ADDRESS] == c.LOST
+            lost |= column.cells[slots][:, ADDRESS] == c.LOST
         self.lost_rows += int(lost.sum() - self.lost[slots].sum())
         self.lost[slots] = lost
 
-    def merge_tags(self, slots: Ints | slice, tags: list[Tag]) -> None:
-        olds = self.tags[slots].tolist()
-        self.tags[slots] = [old | new if old and new else old or new or None for old, new in zip(olds, tags)]
+    def merge_tags(self, slots: Ints | slice, tags: Sequence[Tag | None], sizes: list[int]) -> None:
+        old_tags = self.tags[slots].tolist()
+        if any(old_tags):
+            tags = [old | new if old and new else old or new for old, new in zip(old_tags, tags)]
+            sizes = tag_sizes(tags)
+        self.set_tags(slots, tags, sizes)
 
-    def remove(self, slots: Ints) -> list[Ints]:
+    def set_tags(self, slots: Ints | slice, tags: Sequence[Tag | None], sizes: list[int]) -> None:
+        """`sizes` are the `tag_sizes` of the tags."""
+        self._count_tags(self.tag_sizes[slots].tolist(), -1)
+        self.tags[slots] = [tag or None for tag in tags]
+        self.tag_sizes[slots] = sizes
+        self._count_tags(sizes, 1)
+
+    def _count_tags(self, sizes: list[int], sign: int) -> None:
+        self._label_memory += sign * tag_memory(sizes)
+        self.large_tag_bytes += sign * large_tag_bytes(sizes)
+
+    def remove(self, slots: Ints, now: float) -> list[Ints]:
         """Clears distinct live rows, and returns their cells."""
         removed = [column.erase(slots) for column in self.columns.values()]
         self.columns = {field: column for field, column in self.columns.items() if column.count}
-        if self.id_of_key:
-            for key in self.keys[slots].tolist():
-                self.id_of_key.pop(key, None)
+        if self._label_memory:
+            keys = [key for key in self.keys[slots].tolist() if key is not None]
+            for key in keys:
+                del self.id_of_key[key]
+            self._label_memory -= key_memory(keys)
+            self._count_tags(self.tag_sizes[slots].tolist(), -1)
+            self.keys[slots] = self.tags[slots] = None
+            self.tag_sizes[slots] = 0
         self.rows -= len(slots)
         self.rows_with_fields -= int(np.count_nonzero(self.holds_field[slots]))
         self.lost_rows -= int(np.count_nonzero(self.lost[slots]))
         self.alive[slots] = self.lost[slots] = self.holds_field[slots] = False
-        self.keys[slots] = self.tags[slots] = None
         if not self.lost_rows:
             self.lost_on.clear()
+        self.cleared_at = now
         self.touch(slots)
         return removed
 
     def compact_if_sparse(self) -> bool:
         if self.size - self.rows <= self.rows + 1024:
             return False
-        keep = self.live_slots()
-        self._reshape(lambda array: array[keep])
-        self.size, self.id_of_key = self.rows, dict(self.id_of_key)
-        self.ready_sets.clear()
-        self._log, self._log_used = NOTHING, 0
+        kept = self.live_slots()
+        for name in _ROW_ARRAYS:
+            setattr(self, name, getattr(self, name)[kept])
+        self.size = self.rows
+        self.id_of_key = dict(self.id_of_key)  # a dict shrinks only when it is copied
+        for column in self.columns.values():
+            column.cells.renumber(kept)
         for task in self.tasks.values():
-            for (rank, batch), ids in list(task.replays.items()):
-                if not len(self.surviving(ids)):
-                    del task.replays[rank, batch]
-                    task.forgotten[rank] = max(batch, task.forgotten.get(rank, -1))
+            self._compact_task(task, kept)
+        self.ready_sets.clear()
+        self.recent_ready_sets.clear()
+        self._log = NOTHING
+        self._log_used = 0
         return True
 
-    def _reshape(self, change: Any) -> None:
-        for name in _ROW_ARRAYS:
-            setattr(self, name, change(getattr(self, name)))
-        for column in self.columns.values():
-            column.cells = change(column.cells)
-        for task in self.tasks.values():
-            task.state, task.attempts = change(task.state), change(task.attempts)
+    def _compact_task(self, task: Task, kept: Ints) -> None:
+        for table in task.tables:
+            table.renumber(kept)
+        task.unconsumed_slot = None
+        batches = task.batches
+        for (rank, index), ids in list(batches.ids.items()):
+            if not len(self.surviving(ids)):
+                batches.forget((rank, index))
+                batches.forgotten[rank] = max(index, batches.forgotten.get(rank, -1))
 
     # The log of changes
 
@@ -254,7 +272,7 @@ class Partition:
         return self._log_start + self._log_used
 
     def touch(self, slots: Ints) -> None:
-        if not self.ready_sets:
+        if not self.recent_ready_sets:  # it is empty only when there are no ready sets at all
             return
         if self._log_used > 2 * self.size + 4096:
             # A set that is further behind than this is as cheap to rebuild.
@@ -276,48 +294,61 @@ class Partition:
     # Images
 
     def image(self) -> PartitionImage:
-        keep = self.live_slots() if self.rows < self.size else slice(self.size)
-        tasks = {
-            name: TaskImage(
-                task.state[keep].tobytes(),
-                task.attempts[keep].tobytes(),
-                task.fields,
-                [(rank, batch, ids) for (rank, batch), ids in task.replays.items()],
-                task.forgotten,
-            )
-            for name, task in self.tasks.items()
-        }
-        ids, ordinals, born = (array[keep].tobytes() for array in (self.ids, self.ordinals, self.born))
-        columns = {field: c.pack(column.cells[keep]) for field, column in self.columns.items()}
-        keys, tags = self.keys[keep].tolist(), self.tags[keep].tolist()
-        return PartitionImage(self.added, ids, ordinals, born, keys, tags, columns, tasks, sorted(self.lost_on))
+        live = self.live_slots()
+        columns = {}
+        for field, column in self.columns.items():
+            slots, cells = column.cells.entries()
+            if len(slots) == len(live):
+                columns[field] = c.pack(cells)
+            else:
+                columns[field] = c.pack_sparse(cells, live.searchsorted(slots), len(live))
+        return PartitionImage(
+            added=self.added,
+            next_ordinal=self.next_ordinal,
+            ids=self.ids[live].tobytes(),
+            ordinals=self.ordinals[live].tobytes(),
+            born=self.born[live].tobytes(),
+            keys=self.keys[live].tolist(),
+            tags=self.tags[live].tolist(),
+            columns=columns,
+            tasks={name: task.image(live) for name, task in self.tasks.items()},
+            lost_on=sorted(self.lost_on),
+        )
 
     @classmethod
     def from_image(cls, name: str, image: PartitionImage) -> "Partition":
         """Raises ValueError or IndexError if the image's parts don't agree."""
-        self, ids = cls(name), c.ints(image.ids)
-        slots, used = self.append(0, len(ids), None, 0), slice(len(ids))
-        keyed = sum(key is not None for key in image.keys)
-        self.ids[used], self.ordinals[used], self.born[used] = ids, c.ints(image.ordinals), np.frombuffer(image.born)
-        self.keys[used], self.tags[used] = image.keys, image.tags
-        self.id_of_key = {key: row for key, row in zip(image.keys, ids.tolist()) if key is not None}
-        self.added, self.lost_on = image.added, set(image.lost_on)
-        ordered = _ascending(ids, 1 << 62) and _ascending(self.ordinals[used], image.added)
-        if not (ordered and len(image.keys) == len(image.tags) == len(ids) and keyed == len(self.id_of_key)):
+        ids = c.ints(image.ids)
+        ordinals = c.ints(image.ordinals)
+        keys = [key for key in image.keys if key is not None]
+        in_order = c.ascending(ids, 1 << 62) and c.ascending(ordinals, image.next_ordinal)
+        one_each = len(ordinals) == len(image.keys) == len(image.tags) == len(ids)
+        if not in_order or not one_each or len(set(keys)) < len(keys):
             raise ValueError(f"the rows of {name!r} don't agree")
+
+        self = cls(name)
+        self.append(0, len(ids), None, 0)
+        used = slice(0, len(ids))
+        self.added = image.added
+        self.next_ordinal = image.next_ordinal
+        self.lost_on = set(image.lost_on)
+        self.ids[used] = ids
+        self.ordinals[used] = ordinals
+        self.born[used] = np.frombuffer(image.born)
+        self.keys[used] = image.keys
+        self.id_of_key = {key: row for key, row in zip(image.keys, ids.tolist()) if key is not None}
+        self._label_memory = key_memory(keys)
+        self.set_tags(used, image.tags, tag_sizes(image.tags))
         for field, packed in image.columns.items():
-            cells = c.unpack(packed)
-            present = cells[:, KIND] != c.ABSENT
-            if (cells[:, SIZE:] < 0).any() or not present.any():
+            slots, cells = c.unpack_present(packed)
+            if not len(slots) or slots[-1] >= len(ids) or (cells[:, SIZE:] < 0).any():
                 raise ValueError(f"the cells of {field!r} are malformed")
-            self.write(field, slots[present], cells[present])
-            self.note_fields(slots[present])
-        self.review_losses(slots)
-        for task_name, saved in image.tasks.items():
-            task = self.task(task_name)
-            task.state[used], task.attempts[used] = c.ints(saved.state), np.frombuffer(saved.attempts, np.int32)
-            task.fields, task.forgotten = saved.fields, saved.forgotten
-            task.replays = {(rank, batch): rows for rank, batch, rows in saved.replays}
+            self.write(field, slots, cells)
+            self.holds_field[slots] = True
+            self.lost[slots[cells[:, ADDRESS] == c.LOST]] = True
+        self.rows_with_fields = int(np.count_nonzero(self.holds_field))
+        self.lost_rows = int(np.count_nonzero(self.lost))
+        self.tasks = {task: Task.from_image(saved, ids) for task, saved in image.tasks.items()}
         return self
 
     def check_invariants(self) -> None:
@@ -325,16 +356,21 @@ class Partition:
         assert self.rows == len(live) and not self.alive[self.size :].any()
         assert (np.diff(self.ids[: self.size]) > 0).all() and (np.diff(self.ordinals[: self.size]) > 0).all()
         assert self.id_of_key == {k: i for k, i in zip(self.keys[live], self.ids[live].tolist()) if k is not None}
-        held, lost = np.zeros(len(self.ids), bool), np.zeros(len(self.ids), bool)
+        sizes = tag_sizes(self.tags.tolist())
+        assert self.tag_sizes.tolist() == sizes and self.large_tag_bytes == large_tag_bytes(sizes)
+        assert self._label_memory == tag_memory(sizes) + key_memory(self.id_of_key)
+        held = np.zeros(len(self.ids), bool)
+        lost = np.zeros(len(self.ids), bool)
         for column in self.columns.values():
-            present = column.present(slice(None))
-            cells = column.cells[present]
+            slots, cells = column.cells.entries()
             assert column.count == len(cells) > 0 and column.nbytes == c.weight(cells)
             differs = (cells[:, SHAPE:] != cells[0, SHAPE:]).any(axis=0)
             assert column.varying == sum(1 << axis for axis in differs.nonzero()[0].tolist())
-            held |= present
-            lost |= column.cells[:, ADDRESS] == c.LOST
+            held[slots] = True
+            lost[slots] |= cells[:, ADDRESS] == c.LOST
         assert (held == self.holds_field).all() and not (held & ~self.alive).any() and (lost == self.lost).all()
         assert self.rows_with_fields == held.sum() and self.lost_rows == lost.sum()
-        for ready_set in self.ready_sets.values():
+        for task in self.tasks.values():
+            assert (np.isin(task.state[live], (TAKEN, LEASED)) == (task.grant[live] != 0)).all()
+        for ready_set in list(self.ready_sets.values()):
             ready_set.check_invariants()

@@ -1,22 +1,28 @@
 """Which rows a take could be given."""
 
+import random
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from transfer_queue.controller.partition import DEALT, FIRST_LEASE, SET_ASIDE, Partition
-from transfer_queue.controller.rows import matching
+from transfer_queue.controller.partition import Partition
+from transfer_queue.controller.task import DEALT, FRESH, SET_ASIDE
 from transfer_queue.sampler.base import BaseSampler
 from transfer_queue.sampler.builtin import BuiltinSampler
 from transfer_queue.sampler.pickers import Oldest
 from transfer_queue.wire.cells import Bools, Ints, grown
 from transfer_queue.wire.messages import Tag
-from transfer_queue.wire.values import encode
+from transfer_queue.wire.values import compile_where, encode
 
-_READY_SETS_KEPT = 64
-_OUTSIDE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+# Of the ready sets that no parked take holds, a partition keeps those used last: at least this many,
+_FEWEST_SETS_KEPT = 16
+# and more while they fit in this many bytes. Without its set, a take reads every row again.
+_BYTES_OF_SETS_KEPT = 32 << 20
+_SET_OVERHEAD = 32 << 10  # which also bounds their number
+
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
 @dataclass(slots=True)
@@ -28,32 +34,48 @@ class Want:
     sampler: BaseSampler
     builtin: BuiltinSampler | None  # the sampler again, if the controller can serve it from an index
     where: Tag | None = None
-    ceiling: int = DEALT  # the highest task state that counts as not taken
+    takes_dealt: bool = True  # whether it may have rows that are kept for a rank
+    waits_for_leases: bool = True  # whether, at the end of a stream, it waits for leased rows that may come back
     config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def identity(self) -> Hashable:
-        return self.task, self.fields, encode(self.where) if self.where else None, self.ceiling
+        return self.task, self.fields, encode(self.where) if self.where else None, self.takes_dealt
 
 
 class ReadySet:
     def __init__(self, partition: Partition, want: Want) -> None:
-        self._partition, self._want = partition, want
+        self._partition = partition
+        self._task = partition.task(want.task)
+        self._fields = want.fields
+        self._highest_untaken = DEALT if want.takes_dealt else FRESH
+        self._builtin = want.builtin
+        self._matches = compile_where(want.where) if want.where else None
+        self._out_of_bounds = [compile_where(where) for where in _opposite_bounds(want.where or {})]
         self._position: int | None = None
-        self.picker = want.builtin.picker(partition) if want.builtin else Oldest(partition)
+        self._unfinished_slot: int | None = None
+        self.picker = self._new_picker()
 
     @classmethod
     def of(cls, partition: Partition, want: Want) -> "ReadySet":
         """The partition's set for this want, brought up to date."""
-        sets, identity = partition.ready_sets, want.identity
-        if identity not in sets:
-            if len(sets) >= _READY_SETS_KEPT:
-                sets.popitem(last=False)
-            sets[identity] = cls(partition, want)
-        sets.move_to_end(identity)
-        self: ReadySet = sets[identity]
+        identity = want.identity
+        recent = partition.recent_ready_sets
+        self: ReadySet | None = recent.get(identity)
+        if self is not None:
+            recent.move_to_end(identity)
+            self._refresh()
+            return self
+        self = partition.ready_sets.get(identity) or cls(partition, want)
         self._refresh()
+        partition.ready_sets[identity] = recent[identity] = self
+        while len(recent) > max(_FEWEST_SETS_KEPT, _BYTES_OF_SETS_KEPT // (self.nbytes + _SET_OVERHEAD)):
+            recent.popitem(last=False)
         return self
+
+    @property
+    def nbytes(self) -> int:
+        return self.picker.nbytes
 
     @property
     def mask(self) -> Bools:
@@ -61,48 +83,70 @@ class ReadySet:
 
     def untaken(self, slots: Ints | slice) -> Bools:
         partition = self._partition
-        state = partition.task(self._want.task).state[slots]
-        return (state <= self._want.ceiling) & partition.alive[slots] & ~partition.lost[slots]
-
-    def leased(self) -> Bools:
-        partition, used = self._partition, slice(self._partition.size)
-        return (partition.task(self._want.task).state[used] >= FIRST_LEASE) & partition.alive[used]
+        return (self._task.state[slots] <= self._highest_untaken) & partition.alive[slots] & ~partition.lost[slots]
 
     def unfinished(self) -> Bools:
-        """Rows that lack a field and may yet get it."""
-        partition, used = self._partition, slice(self._partition.size)
-        lacking = self.untaken(used) & ~partition.having(self._want.fields, np.arange(partition.size))
+        """Rows that lack a field and may yet get it. This reads every row."""
+        slots = np.arange(self._partition.size)
+        lacking = self._lacking(slots)
         if lacking.any():
-            # No stage will finish a row that is lost, stale or set aside by one of them, nor the rest of its group.
-            hopeless = partition.lost[used].copy()
-            if self._want.where:
-                hopeless[lacking] = self._stale(lacking.nonzero()[0], self._want.where)
-            for task in partition.tasks.values():
-                hopeless |= (task.state[used] == SET_ASIDE) & lacking
-            lacking &= ~self.picker.with_groups(hopeless)
+            lacking &= ~self.picker.with_groups(self._hopeless(slots, lacking))
         return lacking
 
-    def _stale(self, slots: Ints, where: Tag) -> Bools:
-        """Rows that are outside a bound. Other conditions, as on a status, are often met only with the last field."""
-        stale = np.zeros(len(slots), bool)
-        for key, wanted in where.items():
-            for name in wanted.keys() & _OUTSIDE.keys() if type(wanted) is dict else ():
-                stale |= matching(self._partition, slots, {key: {_OUTSIDE[name]: wanted[name]}})
-        return stale
+    def any_unfinished(self) -> bool:
+        """Remembers one such row, and looks at the others again only once that row is settled.
+
+        The row is chosen at random, so that in whatever order n rows are finished, this reads them about log n times.
+        """
+        if self._unfinished_slot is None:
+            slots = self.unfinished().nonzero()[0]
+            if len(slots):
+                self._unfinished_slot = int(slots[random.randrange(len(slots))])
+        return self._unfinished_slot is not None
+
+    def _new_picker(self) -> Oldest:
+        if self._builtin:
+            return self._builtin.picker(self._partition)
+        return Oldest(self._partition)
+
+    def _lacking(self, slots: Ints) -> Bools:
+        return self.untaken(slots) & ~self._partition.having(self._fields, slots)
+
+    def _hopeless(self, slots: Ints, lacking: Bools) -> Bools:
+        """Rows that no stage will finish: lost ones, and those that lack a field and are stale or set aside."""
+        hopeless: Bools = self._partition.lost[slots]
+        candidates = slots[lacking]
+        given_up = np.zeros(len(candidates), bool)
+        for matches in self._out_of_bounds:
+            given_up |= self._partition.matching(candidates, matches)
+        for task in self._partition.tasks.values():
+            given_up |= task.state[candidates] == SET_ASIDE
+        hopeless[lacking] = given_up
+        return hopeless
 
     def _refresh(self) -> None:
         partition = self._partition
-        if self._position != partition.log_position:
-            slots = partition.changed_since(self._position)
-            self.picker.update(slots, self._evaluate(slots))
-            self._position = partition.log_position
+        if self._position == partition.log_position:
+            return
+        slots = partition.changed_since(self._position)
+        self.picker.update(slots, self._evaluate(slots))
+        self._position = partition.log_position
+        if self._unfinished_slot is not None and self._may_settle(self._unfinished_slot, slots):
+            self._unfinished_slot = None
+
+    def _may_settle(self, unfinished: int, changed: Ints) -> bool:
+        """Whether these changes could have finished the row, or left its group without hope."""
+        if unfinished in changed:
+            return True
+        hopeless = changed[self._hopeless(changed, self._lacking(changed))]
+        return self.picker.shares_a_group(unfinished, hopeless)
 
     def _evaluate(self, slots: Ints) -> Bools:
         ready = self.untaken(slots)
         if ready.any():
-            ready &= self._partition.having(self._want.fields, slots)
-            if self._want.where:
-                ready[ready] = matching(self._partition, slots[ready], self._want.where)
+            ready &= self._partition.having(self._fields, slots)
+            if self._matches:
+                ready[ready] = self._partition.matching(slots[ready], self._matches)
         return ready
 
     def check_invariants(self) -> None:
@@ -110,6 +154,20 @@ class ReadySet:
         slots = np.arange(self._partition.size)
         ready = self._evaluate(slots)
         assert (self.mask == ready).all() and self.picker.ready.count == ready.sum()
-        rebuilt = ReadySet(self._partition, self._want)
-        rebuilt._refresh()
-        assert rebuilt.picker.available == self.picker.available
+        rebuilt = self._new_picker()
+        rebuilt.update(slots, ready)
+        assert rebuilt.available == self.picker.available
+        assert self._unfinished_slot is None or self.unfinished()[self._unfinished_slot]
+
+
+def _opposite_bounds(where: Tag) -> list[Tag]:
+    """For each bound in a `where`, the condition that a stale row meets.
+
+    Only bounds make a row stale. Other conditions, as on a status, are often met only when the last field comes.
+    """
+    opposites = []
+    for key, conditions in where.items():
+        if type(conditions) is dict:
+            for operator in conditions.keys() & _OPPOSITE.keys():
+                opposites.append({key: {_OPPOSITE[operator]: conditions[operator]}})
+    return opposites

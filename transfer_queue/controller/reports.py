@@ -9,20 +9,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from transfer_queue.controller.partition import (
-    DEALT,
-    FIRST_LEASE,
-    SET_ASIDE,
-    Column,
-    Partition,
-    Task,
-)
+from transfer_queue.controller.capacity import Capacity
+from transfer_queue.controller.column import Column
+from transfer_queue.controller.membership import Membership
+from transfer_queue.controller.partition import Partition
 from transfer_queue.controller.ready import ReadySet
-from transfer_queue.controller.rows import RowRequests
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.stalls import Stalls
 from transfer_queue.controller.store import Store
-from transfer_queue.controller.upkeep import Upkeep
+from transfer_queue.controller.task import DEALT, LEASED, SET_ASIDE, Task
 from transfer_queue.controller.waiting import Parked, WaitingRoom
 from transfer_queue.errors import StorageKeyNotFoundError
 from transfer_queue.wire import cells as c
@@ -43,14 +38,14 @@ class Reporter:
         self,
         store: Store,
         settings: ControllerSettings,
-        rows: RowRequests,
-        upkeep: Upkeep,
+        capacity: Capacity,
+        units: Membership,
         stalls: Stalls,
         waiting: WaitingRoom,
         counters: Counter[str],
         describe_client: Callable[[int], str],
     ) -> None:
-        self._store, self._settings, self._rows, self._upkeep = store, settings, rows, upkeep
+        self._store, self._settings, self._capacity, self._units = store, settings, capacity, units
         self._stalls, self._waiting, self._counters, self._describe_client = stalls, waiting, counters, describe_client
         self._latency = {name: r.Latency([0] * (len(r.LATENCY_BUCKETS) + 1)) for name in ("put", "get")}
         # Only the server knows these.
@@ -86,19 +81,24 @@ class Reporter:
 
     def _status(self) -> r.Status:
         store, partitions = self._store, self._store.partitions.values()
-        units = sorted(map(self._unit, store.catalog.units), key=lambda unit: (len(unit.id), unit.id))
+        units = [self._unit(serial, limits.capacity) for serial, limits in self._capacity.unit_limits().items()]
+        units.sort(key=lambda unit: (len(unit.id), unit.id))
         lost = sum(partition.lost_rows for partition in partitions)
         problems = [f"{unit.id} on {unit.host} does not answer" for unit in units if not unit.alive]
         problems += [f"{name} has died and not come back" for name in sorted(store.catalog.missing)]
         problems += ["no storage unit has joined"] * (not units)
         problems += [f"{lost:,} rows were lost with a unit"] * bool(lost)
-        if short := sum(
-            len(store.catalog.extents[e].stored.units) < store.catalog.replicas for e in store.catalog.misplaced
-        ):
-            problems.append(f"{short:,} extents have fewer than {store.catalog.replicas} copies")
+        catalog = store.catalog
+        if short := sum(catalog.lacks_a_copy(catalog.extents[extent_id].stored) for extent_id in catalog.misplaced):
+            problem = f"{short:,} extents have fewer than {catalog.replicas} copies"
+            if catalog.hosts_wanted > 1:
+                problem += f" on {catalog.hosts_wanted} hosts"
+            problems.append(problem)
         callers = [call for call in self._waiting if call.wait.role]
         controller = self.describe_process()
         controller.parked = len(callers)
+        controller.memory = self._capacity.count_controller_memory()
+        controller.max_memory = self._settings.max_memory
         return r.Status(
             healthy=not problems,
             problems=problems,
@@ -109,7 +109,7 @@ class Reporter:
             rows=sum(partition.rows for partition in partitions),
             bytes=sum(partition.nbytes for partition in partitions),
             lost_rows=lost,
-            row_limit=self._rows.row_limit,
+            row_limit=self._capacity.row_limit,
             waiting_readers=sum(call.wait.role == "reader" for call in callers),
             waiting_writers=sum(call.wait.role == "writer" for call in callers),
             longest_wait=store.now - min((call.since for call in callers), default=store.now),
@@ -117,11 +117,11 @@ class Reporter:
             latency=self._latency,
         )
 
-    def _unit(self, serial: int) -> r.UnitStatus:
-        unit, link = self._store.catalog.units[serial], self._upkeep.links[serial]
-        at, report = unit.info.endpoint, link.report or m.Report(unit.info)
+    def _unit(self, serial: int, capacity: int) -> r.UnitStatus:
+        unit, link = self._store.catalog.units[serial], self._units.links[serial]
+        at, report = unit.info.endpoint, self._units.last_report(unit)
         identity = at.name, at.host, at.port, at.pid, link.alive, unit.draining
-        memory = link.capacity, report.used, report.resident, report.spilled
+        memory = capacity, report.used, report.resident, report.spilled
         return r.UnitStatus(*identity, unit.nbytes, unit.extents, *memory, report.refused)
 
     def _summary(self, partition: Partition) -> r.PartitionSummary:
@@ -139,8 +139,7 @@ class Reporter:
         policy, catalog = self._store.policy(partition.name), self._store.catalog
         units = dict.fromkeys((unit.name for unit in catalog.units.values()), 0)
         for column in partition.columns.values():
-            cells = column.cells[: partition.size]
-            sizes = c.bytes_by_extent([cells])
+            sizes = c.bytes_by_extent([column.cells.entries()[1]])
             scale = column.nbytes / max(1, sum(sizes.values()))  # a shared value counts once
             for extent_id, size in sizes.items():
                 for serial in catalog.extents[extent_id].stored.units:
@@ -155,7 +154,7 @@ class Reporter:
             ttl=policy.ttl,
             max_bytes=policy.max_bytes,
             clear_when_consumed_by=policy.clear_when_consumed_by,
-            fields={name: _field(column, partition.size) for name, column in partition.columns.items()},
+            fields={name: _field(column) for name, column in partition.columns.items()},
             tasks={name: _task(partition, task) for name, task in partition.tasks.items()},
             tags=tags,
             tags_sampled=sampled,
@@ -169,8 +168,8 @@ class Reporter:
             name = repr(request.key) if request.row is None else f"#{row}"
             raise StorageKeyNotFoundError(f"{name} not found in partition {partition.name!r}")
         slot = int(slots[0])
-        fields = [name for name, column in partition.columns.items() if column.cells[slot, KIND]]
-        tasks = {name: _STATE_NAMES[min(task.state[slot], FIRST_LEASE)] for name, task in partition.tasks.items()}
+        fields = [name for name, column in partition.columns.items() if column.present(slots).all()]
+        tasks = {name: _STATE_NAMES[task.state[slots].item()] for name, task in partition.tasks.items()}
         age, lost = self._store.now - float(partition.born[slot]), bool(partition.lost[slot])
         return r.SampleStatus(row, partition.keys[slot], partition.tags[slot] or {}, age, fields, lost, tasks)
 
@@ -178,13 +177,14 @@ class Reporter:
         """For one partition or, given no name, for all."""
         alike: defaultdict[Hashable, list[Parked]] = defaultdict(list)
         for call in self._waiting:
-            if call.wait.role and (not only or any(type(t) is tuple and t[0] == only for t in call.wait.topics)):
-                alike[call.wait.twin or call].append(call)
+            concerned = {call.wait.partition, *(topic[0] for topic in call.wait.topics if isinstance(topic, tuple))}
+            if call.wait.role and (not only or only in concerned):
+                alike[call.queue, call.wait.partition].append(call)
         stalls = []
         for first, *others in itertools.islice(alike.values(), r.MOST_STALLS):
             why = first.wait.why
             stall = why() if callable(why) else r.Stall(only, first.wait.role or "", None, None, 1, 0.0, why, [])
-            client, waited = self._describe_client(first.client), self._store.now - first.since
+            client, waited = self._describe_client(first.caller.client), self._store.now - first.since
             stalls.append(msgspec.structs.replace(stall, client=client, callers=1 + len(others), waited=waited))
         if only and not stalls:
             self._partition(only)
@@ -201,27 +201,17 @@ class Reporter:
                 stall = self._stalls.of_take(want)
                 if ReadySet.of(partition, want).picker.available < want.count and any(k.rows for k in stall.causes):
                     stalls.append(msgspec.structs.replace(stall, callers=0))
-        if partition.lost_rows and not any(k.kind == "lost" for stall in known + stalls for k in stall.causes):
-            cause = self._stalls.losses(partition, partition.lost[: partition.size])[0]
-            stalls.append(
-                r.Stall(
-                    partition.name,
-                    "reader",
-                    None,
-                    None,
-                    0,
-                    0.0,
-                    f"of the rows of {partition.name!r}, {cause.sentence}",
-                    [cause],
-                )
-            )
+        explained = {cause.kind for stall in known + stalls for cause in stall.causes}
+        causes = self._stalls.losses(partition, partition.lost[: partition.size]) + self._stalls.unread(partition)
+        for cause in causes:
+            if cause.kind not in explained:
+                sentence = f"of the rows of {partition.name!r}, {cause.sentence}"
+                stalls.append(r.Stall(partition.name, "reader", None, None, 0, 0.0, sentence, [cause]))
         return stalls
 
 
-def _field(column: Column, size: int) -> r.FieldStatus:
-    cells = column.cells[:size]
-    if column.count < size:
-        cells = cells[column.present(slice(size))]
+def _field(column: Column) -> r.FieldStatus:
+    cells = column.cells.entries()[1]
     kinds = cells[:1, KIND] if c.uniform(cells[:, KIND]) else np.unique(cells[:, KIND])
     dtypes = sorted({c.dtype_of(kind) or "object" for kind in kinds.tolist()})
     status = r.FieldStatus(column.count, column.nbytes, "|".join(dtypes), None, None, [])
@@ -242,9 +232,9 @@ def _task(partition: Partition, task: Task) -> r.TaskStatus:
     untaken = state <= DEALT
     ready = int((untaken & ~partition.lost[slots] & partition.having(task.fields, slots)).sum())
     if want := task.last_want:
-        kept = int((state == DEALT).sum()) if want.ceiling < DEALT else 0
+        kept = int((state == DEALT).sum()) if not want.takes_dealt else 0
         ready = ReadySet.of(partition, want).picker.available + kept
-    counts = (state >= FIRST_LEASE).sum(), task.consumed(slots).sum(), (state == SET_ASIDE).sum()
+    counts = (state == LEASED).sum(), task.consumed(slots).sum(), (state == SET_ASIDE).sum()
     return r.TaskStatus(task.fields, ready, int(untaken.sum()) - ready, *map(int, counts))
 
 

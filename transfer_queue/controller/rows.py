@@ -1,21 +1,25 @@
 """Requests that write, find, list and clear rows."""
 
 import itertools
+import random
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
 from transfer_queue.controller import changes as ch
-from transfer_queue.controller.partition import Partition
+from transfer_queue.controller.capacity import Capacity
+from transfer_queue.controller.grants import Grants
+from transfer_queue.controller.partition import Partition, large_tag_bytes
+from transfer_queue.controller.samplers import Samplers
 from transfer_queue.controller.settings import ControllerSettings
-from transfer_queue.controller.store import SPACE, UNITS, Store
-from transfer_queue.controller.waiting import Wait
+from transfer_queue.controller.store import LOADED, Store
+from transfer_queue.controller.waiting import Caller, KeyTopic, Wait
 from transfer_queue.controller.writes import Write, missing_rows, prepare
-from transfer_queue.errors import CapacityError, InvalidRequest, RowsLost, StorageKeyNotFoundError, some
+from transfer_queue.errors import InvalidRequest, RowsLost, StorageKeyNotFoundError, some
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
-from transfer_queue.wire.cells import ADDRESS, KIND, Bools, Ints
+from transfer_queue.wire.cells import ADDRESS, Bools, Ints
 from transfer_queue.wire.reports import Cause, Stall
 from transfer_queue.wire.values import compile_where
 
@@ -27,12 +31,14 @@ def describe_rows(store: Store, partition: Partition, slots: Ints, fields: Itera
     rows = m.Rows(partition.name, store.books.epoch, partition.ids[slots].tobytes())
     for field in partition.columns if fields is None else fields:
         if column := partition.columns.get(field):
-            rows.columns[field] = c.pack(column.cells.take(slots, axis=0), column.varying)
+            rows.columns[field] = column.packed(slots)
     return rows
 
 
-def matching(partition: Partition, slots: Ints, where: m.Tag) -> Bools:
-    return np.fromiter(map(compile_where(where), partition.tags[slots].tolist()), bool, len(slots))
+def _matching(partition: Partition, slots: Ints, where: m.Tag | None) -> Ints:
+    if where is None:
+        return slots
+    return slots[partition.matching(slots, compile_where(where))]
 
 
 def _labels(partition: Partition) -> Iterator[tuple[str, m.Tag]]:
@@ -46,12 +52,23 @@ def _labels(partition: Partition) -> Iterator[tuple[str, m.Tag]]:
     return itertools.chain.from_iterable(map(piece, range(0, partition.size if partition.id_of_key else 0, 4096)))
 
 
-def is_consumed(partition: Partition | None, task: str, expected_rows: int) -> bool:
+def is_consumed(partition: Partition | None, task_name: str, expected_rows: int) -> bool:
     """Lost rows count as consumed: nobody can ever take them."""
-    if partition is None or not partition.rows or partition.added < expected_rows or task not in partition.tasks:
+    if partition is None or not partition.rows or partition.added < expected_rows or task_name not in partition.tasks:
         return False
-    used = slice(partition.size)
-    return bool((partition.tasks[task].consumed(used) | ~partition.alive[used] | partition.lost[used]).all())
+    task = partition.tasks[task_name]
+
+    def unconsumed(slots: slice) -> Bools:
+        return partition.alive[slots] & ~partition.lost[slots] & ~task.consumed(slots)
+
+    # One row is enough to say no. As in `ReadySet.any_unfinished`, a random one lasts longest.
+    slot = task.unconsumed_slot
+    if slot is not None and unconsumed(slice(slot, slot + 1)).any():
+        return False
+    slots = unconsumed(slice(partition.size)).nonzero()[0]
+    if len(slots):
+        task.unconsumed_slot = int(slots[random.randrange(len(slots))])
+    return not len(slots)
 
 
 def is_used_up(store: Store, name: str, task: str, expected_rows: int) -> bool:
@@ -66,42 +83,61 @@ def write_topics(name: str, fields: Iterable[str]) -> list[Hashable]:
     return [(name, "all", None), (name, "rows", None), *((name, "field", field) for field in fields)]
 
 
-def blocked_writer(partition: str, sentence: str, topics: Iterable[Hashable] = ()) -> Wait:
-    stall = Stall(partition, "writer", None, None, 1, 0.0, sentence, [Cause("full", sentence)])
-    return Wait([SPACE, (partition, "all", None), *topics], lambda: stall, CapacityError, "writer")
-
-
 class RowRequests:
-    def __init__(self, store: Store, settings: ControllerSettings, counters: Counter[str]) -> None:
-        self._store, self._settings, self._counters = store, settings, counters
+    def __init__(
+        self,
+        store: Store,
+        settings: ControllerSettings,
+        capacity: Capacity,
+        grants: Grants,
+        samplers: Samplers,
+        counters: Counter[str],
+    ) -> None:
+        self._store = store
+        self._settings = settings
+        self._capacity = capacity
+        self._grants = grants
+        self._samplers = samplers
+        self._counters = counters
 
-    @property
-    def row_limit(self) -> int | None:
-        limits = [unit.info.row_limit for unit in self._store.catalog.units.values()]
-        if self._settings.row_limit is None and limits and None not in limits:
-            return sum(filter(None, limits))
-        return self._settings.row_limit
-
-    def commit(self, commit: m.Commit) -> list[m.Written] | Wait:
+    def commit(self, commit: m.Commit, caller: Caller) -> list[m.Written] | Wait:
         store = self._store
         if not commit.extents and all(put.rows.ids is not None and not put.columns for put in commit.puts):
             commit.puts = [] if self._is_stale(commit.epoch) else list(filter(None, map(self._surviving, commit.puts)))
             if not commit.puts:
                 return []
-        self._check_epoch(commit.epoch)
-        writes = prepare(store.partitions, commit)
+        writes = self._checked(commit)
         store.catalog.check_storable(commit.extents)
-        if wait := self._admit(writes):
+        if wait := self._capacity.admit(writes, caller):
             if not commit.wait:
                 raise wait.failure(0)
             return wait
+        for write in writes:
+            self._start_group_if_emptied(write)
         store.record(commit, writes)
         self._counters["rows_put"] += sum(put.count for put in commit.puts)
         self._counters["bytes_put"] += sum(stored.size for stored in commit.extents)
         return [self._written(put, write) for put, write in zip(commit.puts, writes)]
 
-    def await_admission(self, request: m.AwaitAdmission) -> Wait | None:
-        return self._admit(prepare(self._store.partitions, request.commit))
+    def await_admission(self, request: m.AwaitAdmission, caller: Caller) -> Wait | None:
+        return self._capacity.admit(self._checked(request.commit), caller)
+
+    def _checked(self, commit: m.Commit) -> list[Write]:
+        self._check_epoch(commit.epoch)
+        self._grants.check_held(commit.leases)
+        writes = prepare(self._store.partitions, commit)
+        for write in writes:
+            if write.new_rows and self._store.policy(write.partition).sealed:
+                raise InvalidRequest(f"partition {write.partition!r} is sealed: it takes no more rows")
+        return writes
+
+    def _start_group_if_emptied(self, write: Write) -> None:
+        """Rows that have all been cleared, such as a placeholder, must not shift the groups that follow them."""
+        partition = self._store.partitions.get(write.partition)
+        if partition is not None and not partition.rows:
+            size = self._samplers.whole_group_size(write.new_rows)
+            if partition.next_ordinal % size:
+                self._store.record(ch.StartGroup(partition.name, size))
 
     def _surviving(self, put: m.Put) -> m.Put | None:
         """Tags for rows that have been cleared are dropped without an error."""
@@ -112,37 +148,6 @@ class RowRequests:
         return (
             m.Put(rows, int(found.sum()), tags=list(itertools.compress(put.tags or (), found))) if found.any() else None
         )
-
-    def _admit(self, writes: list[Write]) -> Wait | None:
-        """Limits hold back only rows that get their first field, so a full store can still finish its rows."""
-        store, limit, starting = self._store, self.row_limit, 0
-        for write in writes:
-            name, policy = write.partition, store.policy(write.partition)
-            if write.new_rows and policy.sealed:
-                raise InvalidRequest(f"partition {name!r} is sealed: it takes no more rows")
-            if not write.columns or (limit is None and policy.max_bytes is None):
-                continue
-            partition, holding = store.partitions.get(name, _ABSENT), np.zeros(len(write.slots), bool)
-            holding[~write.is_new] = partition.holds_field[write.slots[~write.is_new]]
-            starting += (first_fields := int(np.count_nonzero(~holding[write.gets_field])))
-            if first_fields and policy.max_bytes is not None:
-                size = sum(c.weight(cells) for _, cells in write.columns.values())
-                if size > policy.max_bytes:
-                    raise CapacityError(
-                        f"{size:,} bytes can never fit in {name!r}: its max_bytes is {policy.max_bytes:,}"
-                    )
-                if partition.nbytes + size > policy.max_bytes:
-                    state = f"{name!r} holds {partition.nbytes:,} of its max_bytes {policy.max_bytes:,}"
-                    return blocked_writer(name, f"a put of {size:,} bytes waits: the partition is full; {state}")
-        if limit is None or not starting:
-            return None
-        if starting > limit:
-            raise CapacityError(f"{starting:,} new rows can never fit in {name!r}: the store's limit is {limit:,} rows")
-        held = sum(partition.rows_with_fields for partition in store.partitions.values())
-        if held + starting <= limit:
-            return None
-        state = f"the store is full, with {held:,} of its limit of {limit:,} rows"
-        return blocked_writer(name, f"a put of {starting:,} new rows into {name!r} waits: {state}", [UNITS])
 
     def _written(self, put: m.Put, write: Write) -> m.Written:
         partition, slots = self._store.partitions[write.partition], write.slots
@@ -169,7 +174,8 @@ class RowRequests:
 
     def locate(self, request: m.Locate) -> m.Located:
         self._check_epoch(request.epoch)
-        located, columns = m.Located([], {}), []
+        located = m.Located([], {})
+        columns: list[Ints] = []
         for selection in request.rows:
             partition = self._store.partitions.get(selection.partition, _ABSENT)
             slots, found = partition.select(selection)
@@ -179,17 +185,14 @@ class RowRequests:
                 if found.any() or not request.none_is_fine:
                     raise missing_rows(selection, found)
                 slots = slots[found]
-            if request.where is not None:
-                slots = slots[matching(partition, slots, request.where)]
-            slots = slots[: request.limit]
+            slots = _matching(partition, slots, request.where)[: request.limit]
             rows = describe_rows(self._store, partition, slots, request.fields)
             if request.with_labels:
                 rows.keys, rows.tags = partition.keys[slots].tolist(), partition.tags[slots].tolist()
             if request.with_extents:
-                its = list(map(c.unpack, rows.columns.values()))
-                self._check_not_lost(partition, slots, its)
+                self._check_not_lost(partition, slots, rows)
                 self._counters["rows_read"] += len(slots)
-                columns += its
+                columns += map(c.lines_of, rows.columns.values())
             located.rows.append(rows)
         if columns:
             sizes = c.bytes_by_extent(columns)
@@ -198,14 +201,17 @@ class RowRequests:
         return located
 
     @staticmethod
-    def _check_not_lost(partition: Partition, slots: Ints, columns: list[Ints]) -> None:
-        if partition.lost_rows and columns:
-            lost = slots[np.any([cells[:, ADDRESS] == c.LOST for cells in columns], axis=0)]
-            if len(lost):
-                units = some(sorted(partition.lost_on))
-                raise RowsLost(
-                    f"{len(lost):,} rows of {partition.name!r} were lost with {units}: {some(partition.labels(lost))}"
-                )
+    def _check_not_lost(partition: Partition, slots: Ints, rows: m.Rows) -> None:
+        if not partition.lost_rows:
+            return
+        is_lost = np.zeros(len(slots), bool)
+        for packed in rows.columns.values():
+            is_lost |= c.unpack(packed)[:, ADDRESS] == c.LOST
+        if len(lost := slots[is_lost]):
+            units = some(sorted(partition.lost_on))
+            raise RowsLost(
+                f"{len(lost):,} rows of {partition.name!r} were lost with {units}: {some(partition.labels(lost))}"
+            )
 
     def list_keys(self, request: m.ListKeys) -> dict[str, dict[str, m.Tag]]:
         partitions = self._store.partitions
@@ -244,7 +250,7 @@ class RowRequests:
             return complete and partition.added >= self._settings.expected_rows
         slots = partition.live_slots()
         if request.task is None:
-            flags = np.stack([partition.columns[field].cells[slots, KIND] != c.ABSENT for field in fields], axis=1)
+            flags = np.stack([partition.columns[field].present(slots) for field in fields], axis=1)
         elif request.task in partition.tasks:
             flags = partition.tasks[request.task].consumed(slots)
         else:
@@ -256,14 +262,13 @@ class RowRequests:
         for selection in () if self._is_stale(request.epoch) else request.rows:
             partition = self._store.partitions.get(selection.partition, _ABSENT)
             slots, found = partition.select(selection)
-            slots = np.unique(slots[found])
-            if request.where is not None:
-                slots = slots[matching(partition, slots, request.where)]
+            slots = _matching(partition, np.unique(slots[found]), request.where)
             if request.only_lost:
                 slots = slots[partition.lost[slots]]
             cleared.rows += len(slots)
             if request.dry_run:
                 cleared.bytes += sum(c.weight(column.cells[slots]) for column in partition.columns.values())
+                cleared.bytes += large_tag_bytes(partition.tag_sizes[slots].tolist())
             elif len(slots):
                 cleared.bytes += partition.nbytes
                 self._store.record(ch.Drop(partition.name, partition.ids[slots].tobytes()))
@@ -287,32 +292,51 @@ class RowRequests:
                     self._counters["rows_expired"] += len(slots)
 
     def await_rows(self, request: m.AwaitRows) -> m.Rows | Wait:
-        store, name = self._store, request.partition
+        awaited = _AwaitedKeys(self._store, request)
+        if wait := awaited.wait():
+            return wait
+        locate = m.Locate([m.Selection(request.partition, request.keys)], with_extents=False, with_labels=True)
+        return self.locate(locate).rows[0]
 
-        def pending(keys: list[str]) -> list[str]:
-            partition = store.partitions.get(name, _ABSENT)
-            slots, done = partition.select(m.Selection(name, keys))
-            slots = slots[done]
-            done[done] = partition.having(request.fields, slots) & matching(partition, slots, request.where or {})
-            return list(itertools.compress(keys, ~done))
 
-        def why() -> Stall:
-            keys = pending(request.keys)
-            wanted = f" with {some(request.fields)}" * bool(request.fields) + f" where {request.where}" * bool(
-                request.where
-            )
-            sentence = (
-                f"a reader waits for {len(keys):,} of {len(request.keys):,} keys in {name!r}{wanted}: {some(keys)}"
-            )
-            return Stall(
-                name, "reader", None, None, 1, 0.0, sentence, [Cause("missing_keys", sentence, len(keys), keys[:5])]
-            )
+class _AwaitedKeys:
+    """A wait for many keys watches one at a time, so that a put wakes only those who wait for its keys."""
 
-        if not (waiting := pending(request.keys)):
-            locate = m.Locate([m.Selection(name, request.keys)], with_extents=False, with_labels=True)
-            return self.locate(locate).rows[0]
+    def __init__(self, store: Store, request: m.AwaitRows) -> None:
+        self._store = store
+        self._request = request
+        self._matches = compile_where(request.where or {})
+        self._remaining = self._pending(request.keys)
 
-        def last_is_pending() -> bool:
-            return waiting[-1] not in store.partitions.get(name, _ABSENT).id_of_key or bool(pending(waiting[-1:]))
+    def wait(self) -> Wait | None:
+        """None once each key has been seen ready. The request is then tried whole, since some may have changed."""
+        checked = 1
+        while self._remaining:
+            pending = self._pending(self._remaining[-checked:])
+            self._remaining[-checked:] = pending
+            if pending:
+                name = self._request.partition
+                topics = [KeyTopic(name, pending[-1]), LOADED]
+                return Wait(topics, self._why, role="reader", partition=name, recheck=self.wait)
+            checked *= 2
+        return None
 
-        return Wait(write_topics(name, request.fields), why, role="reader", still_blocked=last_is_pending)
+    def _pending(self, keys: list[str]) -> list[str]:
+        name = self._request.partition
+        partition = self._store.partitions.get(name, _ABSENT)
+        slots, done = partition.select(m.Selection(name, keys))
+        slots = slots[done]
+        done[done] = partition.having(self._request.fields, slots) & partition.matching(slots, self._matches)
+        return list(itertools.compress(keys, ~done))
+
+    def _why(self) -> Stall:
+        request = self._request
+        keys = self._pending(request.keys)
+        sentence = f"a reader waits for {len(keys):,} of {len(request.keys):,} keys in {request.partition!r}"
+        if request.fields:
+            sentence += f" with {some(request.fields)}"
+        if request.where:
+            sentence += f" where {request.where}"
+        sentence += f": {some(keys)}"
+        cause = Cause("missing_keys", sentence, len(keys), keys[:5])
+        return Stall(request.partition, "reader", None, None, 1, 0.0, sentence, [cause])

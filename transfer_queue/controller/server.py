@@ -1,19 +1,20 @@
 """Connects the controller's state machine to its sockets, its journal and the clock."""
 
 import errno
+import logging
 import os
 import secrets
+import socket
 import time
 from typing import Any
 
 import msgspec
-import zmq
 
 import transfer_queue
 from transfer_queue.controller.journal import Journal
-from transfer_queue.controller.machine import Controller, Output
+from transfer_queue.controller.machine import Controller
 from transfer_queue.controller.settings import ControllerSettings
-from transfer_queue.errors import InvalidRequest
+from transfer_queue.errors import InvalidRequest, Paused, TransferQueueError
 from transfer_queue.wire import messages as m
 from transfer_queue.wire.home import Home
 from transfer_queue.wire.info import Endpoint
@@ -22,46 +23,48 @@ from transfer_queue.wire.reports import ControllerStatus
 from transfer_queue.wire.server import Malformed, Peer, Server, decode, listen_tcp
 from transfer_queue.wire.values import encode
 
-_calls = msgspec.msgpack.Decoder(m.Call)
-_lifeline_messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Report)
+_messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Report)
 _REBIND_SECONDS = 30.0
+_FULL_DISK_POLL_SECONDS = 0.1
+_HOME_CHECK_SECONDS = 5.0
 
 
 class ControllerServer(Server):
-    """After a restart it takes the same ports and token, so that everyone finds it by trying again."""
+    """After a restart it takes the same port and token, so that everyone finds it by trying again.
+
+    While its journal can't be written it is paused: it sends nothing that the journal lacks, and refuses calls with
+    the reason. Clients ask again until their deadlines.
+    """
 
     def __init__(self, host: str, settings: ControllerSettings, home: Home) -> None:
-        self._home, self._journal = home, Journal(home, settings.replicas)
+        self._home = home
+        self._journal = Journal(home, settings.replicas)
+        self._pause: Paused | None = None
+        self._unsent: list[tuple[Peer, bytes]] = []  # direct answers that wait for the journal
         # Wall time, for ages that outlive a restart, but never stepping.
         self._clock_offset = time.time() - time.monotonic()
-        self._started = self._next_touch = self._now()
+        self._started = self._now()
+        self._next_home_check = self._started
         self.metrics_endpoint: str | None = None
         self._lifelines: dict[int, Peer] = {}
         self._unit_streams: dict[str, Peer] = {}
-        self._owner: dict[Peer, int | str] = {}
+        self._owner: dict[Peer, int | str] = {}  # a client's id, or a unit's token
         self._machine = Controller(self._journal.store, settings, home.log, self._now())
-        self._machine.reporter.describe_process, self._machine.reporter.read_log = self._describe, home.read_log
+        self._machine.reporter.describe_process = self._describe
+        self._machine.reporter.read_log = home.read_log
 
         known = home.load("endpoint", Endpoint) or Endpoint("controller", host, 0, 0, secrets.token_hex(32), 0)
-        stream_port = self._bind(known)
-        self.endpoint = msgspec.structs.replace(known, port=self.port, stream=stream_port, pid=os.getpid())
-        home.save("endpoint", self.endpoint)
-        rows = sum(partition.rows for partition in self._journal.store.partitions.values())
-        how = f"restarted with {rows:,} rows" if self._journal.recovered else "started"
-        self.log.info("%r %s, pid %d", self.endpoint, how, os.getpid())
-
-    def _bind(self, at: Endpoint) -> int:
-        deadline = time.monotonic() + _REBIND_SECONDS
-        while True:
-            try:
-                listener = listen_tcp(at.host, at.stream)
-                super().__init__(at.host, at.port, at.token, [listener], MAX_CONTROLLER_MESSAGE, self._home.log)
-                return int(listener.getsockname()[1])
-            except (OSError, zmq.ZMQError) as error:
-                listener = None
-                if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.1)  # the last process, or a passing connection, still has the port
+        listener = _listen_again(known)
+        super().__init__(known.token, [listener], MAX_CONTROLLER_MESSAGE, home.log)
+        port = listener.getsockname()[1]
+        self.endpoint = msgspec.structs.replace(known, port=port, stream=port, pid=os.getpid())
+        if self._journal.recovered:
+            rows = sum(partition.rows for partition in self._journal.store.partitions.values())
+            self.log.info("%r restarted with %s rows, pid %d", self.endpoint, f"{rows:,}", os.getpid())
+        else:
+            self.log.info("%r started, pid %d", self.endpoint, os.getpid())
+        if known.stream != port:
+            home.save("endpoint", self.endpoint)
 
     def stop(self) -> None:
         super().stop()
@@ -70,49 +73,65 @@ class ControllerServer(Server):
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset
 
-    def on_request(self, route: bytes, header: bytes) -> None:
-        try:
-            call = decode(_calls, header)
-        except Malformed as error:
-            self.reply(route, encode(m.Answer(failure=m.Failure.of(InvalidRequest(f"malformed request: {error}")))))
-            raise
-        answer = self._machine.on_call(call, self._now())
-        output = self._write_journal()
-        self.reply(route, answer)
-        self._dispatch(output)
-
     def on_message(self, peer: Peer, payload: bytes) -> None:
-        message, owner, answer = decode(_lifeline_messages, payload), self._owner.get(peer), None
+        owner = self._owner.get(peer)
+        try:
+            message = decode(_messages, payload)
+        except Malformed as error:
+            if owner is not None:
+                raise
+            self.count_refusal(error)
+            return self._refuse(peer, InvalidRequest(f"an argument is wrong or past a limit: {error}"))
         match message:
-            case m.Hello() if owner is None:
-                welcome = self._machine.on_hello(message, self._now())
-                self._adopt(peer, welcome.client, self._lifelines)
-                answer = encode(welcome)
             case m.Call() if owner in (None, message.client):
-                answer = self._machine.on_call(message, self._now())
-            case m.Goodbye() if isinstance(owner, int):
-                del self._owner[peer], self._lifelines[owner]
-                self._machine.on_client_gone(owner, True, self._now())
+                self._on_call(peer, message)
+            case m.Hello() if owner is None:
+                self._on_hello(peer, message)
             case m.Report() if owner in (None, message.info.endpoint.token):
-                self._adopt(peer, message.info.endpoint.token, self._unit_streams)
-                try:
-                    orders = self._machine.on_report(message, self._now())
-                except InvalidRequest:
-                    return self.drop(peer)
-                answer = encode(orders) if orders else None
+                self._on_report(peer, message)
+            case m.Goodbye() if isinstance(owner, int):
+                del self._owner[peer]
+                del self._lifelines[owner]
+                self._machine.on_client_gone(owner, True, self._now())
             case _:
                 raise Malformed(f"{type(message).__name__} is out of turn")
-        output = self._write_journal()
-        if answer:
-            self.send(peer, answer)
-        self._dispatch(output)
+        self._flush_output()
+
+    def _on_call(self, peer: Peer, call: m.Call) -> None:
+        if self._pause is None:
+            answer = self._machine.on_call(call, self._now())
+            if self._write_journal():
+                return self.send(peer, answer)
+        assert self._pause is not None
+        self._refuse(peer, self._pause)  # if the call did change something, asking again gets its outcome
+
+    def _on_hello(self, peer: Peer, hello: m.Hello) -> None:
+        if self._pause is not None:
+            return self._refuse(peer, self._pause)
+        welcome = self._machine.on_hello(hello, self._now())
+        self._adopt(peer, welcome.client, self._lifelines)
+        self._unsent.append((peer, encode(welcome)))
+
+    def _on_report(self, peer: Peer, report: m.Report) -> None:
+        self._adopt(peer, report.info.endpoint.token, self._unit_streams)
+        try:
+            orders = self._machine.on_report(report, self._now())
+        except InvalidRequest:
+            return self.drop(peer)
+        if orders:
+            self._unsent.append((peer, encode(orders)))
+
+    def _refuse(self, peer: Peer, error: TransferQueueError) -> None:
+        """The answer has no `seq`, which tells the client that the call's notices were not heeded."""
+        self.send(peer, encode(m.Answer(failure=m.Failure.of(error))))
 
     def _adopt(self, peer: Peer, owner: int | str, streams: dict[Any, Peer]) -> None:
         old = streams.get(owner)
         if old is not None and old is not peer:
-            del self._owner[old]
+            del self._owner[old]  # so that its end does not count as its owner's
             self.drop(old)
-        streams[owner], self._owner[peer] = peer, owner
+        streams[owner] = peer
+        self._owner[peer] = owner
 
     def on_close(self, peer: Peer) -> None:
         owner = self._owner.pop(peer, None)
@@ -122,44 +141,83 @@ class ControllerServer(Server):
         elif owner is not None:
             del self._unit_streams[owner]
             self._machine.on_unit_gone(owner, self._now())
-        self._dispatch(self._write_journal())
+        self._flush_output()
 
     def on_tick(self) -> float:
+        if self._pause is not None:
+            self._flush_output()
+            return _FULL_DISK_POLL_SECONDS
         now = self._now()
-        if now < (wake_at := self._machine.wake_at):
-            return wake_at - now
-        self._machine.on_time(now)
-        self._dispatch(self._write_journal())
-        self._journal.compact_if_due()
-        if now > self._next_touch:
-            self._next_touch = now + 60
-            self._home.touch()
-        return self._machine.wake_at - now
+        if now >= self._machine.wake_at:
+            self._machine.on_time(now)
+            self._flush_output()
+            if self._pause is None:
+                self._journal.compact_if_due()
+                self._keep_home(now)
+        return max(0.0, self._machine.wake_at - now)
 
-    def _write_journal(self) -> Output | None:
-        output = self._machine.output
-        if output.entries:
-            self._journal.append(output.entries)
-            output.entries = []
-        if not (output.pushes or output.orders):
-            return None
-        self._machine.output = Output()
-        return output
-
-    def _dispatch(self, output: Output | None) -> None:
-        if output is None:
+    def _keep_home(self, now: float) -> None:
+        """A cleaner of the temporary folder may remove the files that a restart would need."""
+        if now < self._next_home_check:
             return
+        self._next_home_check = now + _HOME_CHECK_SECONDS
+        self._home.touch()
+        if self._journal.is_on_disk and (self._home.path / "endpoint").exists():
+            return
+        try:
+            self._home.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._home.path.mkdir(mode=0o700, exist_ok=True)
+            self._home.save("endpoint", self.endpoint)
+            self._journal.take_snapshot()
+        except OSError as error:
+            self._complain(f"the controller's journal has been removed, and can't be written again: {error}")
+
+    def _write_journal(self) -> bool:
+        output = self._machine.output
+        if not output.entries and self._pause is None:
+            return True
+        entries = output.entries
+        output.entries = []
+        try:
+            self._journal.append(entries)
+        except OSError as error:
+            if self._pause is None:
+                self._pause = Paused(f"it waits until it can write its journal in {self._home.path}: {error.strerror}")
+                self._complain(f"the controller has paused; {self._pause}")
+            return False
+        if self._pause is not None:
+            self._pause = None
+            self._complain("the controller can write its journal again")
+        return True
+
+    def _complain(self, text: str) -> None:
+        """Also on standard error, since the log is on the disk that is in trouble."""
+        logging.getLogger("transfer_queue").warning(text)
+        self.log.warning(text)
+
+    def _flush_output(self) -> None:
+        output = self._machine.output
+        if not self._write_journal() or not (self._unsent or output.pushes or output.orders):
+            return
+        for peer, payload in self._unsent:
+            self.send(peer, payload)
         for client, payload in output.pushes:
-            for peer in self._lifelines.values() if client is None else filter(None, [self._lifelines.get(client)]):
-                self.send(peer, payload)
+            if client is None:
+                for peer in self._lifelines.values():
+                    self.send(peer, payload)
+            elif client in self._lifelines:
+                self.send(self._lifelines[client], payload)
         for token, orders in output.orders:
             if token in self._unit_streams:
                 self.send(self._unit_streams[token], encode(orders))
+        self._unsent.clear()
+        output.pushes.clear()
+        output.orders.clear()
 
     def _describe(self) -> ControllerStatus:
         return ControllerStatus(
             host=self.endpoint.host,
-            port=self.port,
+            port=self.endpoint.port,
             pid=os.getpid(),
             version=transfer_queue.__version__,
             uptime=self._now() - self._started,
@@ -169,3 +227,14 @@ class ControllerServer(Server):
             refused=self.refused,
             metrics_endpoint=self.metrics_endpoint,
         )
+
+
+def _listen_again(at: Endpoint) -> socket.socket:
+    deadline = time.monotonic() + _REBIND_SECONDS
+    while True:
+        try:
+            return listen_tcp(at.host, at.stream)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)  # the last process, or a passing connection, still has the port

@@ -12,11 +12,12 @@ from collections.abc import Hashable
 import numpy as np
 
 from transfer_queue.controller import changes as ch
-from transfer_queue.controller.partition import CONSUMED, DEALT, FIRST_LEASE, FRESH, Partition
+from transfer_queue.controller.partition import Partition
 from transfer_queue.controller.ready import ReadySet, Want
 from transfer_queue.controller.store import Store
 from transfer_queue.controller.takes import Choice, Granted, Takes
-from transfer_queue.controller.waiting import Wait
+from transfer_queue.controller.task import CONSUMED, DEALT, FRESH, LEASED
+from transfer_queue.controller.waiting import Caller, Wait
 from transfer_queue.errors import EndOfStream, InvalidRequest, LeaseLost, StorageKeyNotFoundError
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
@@ -53,7 +54,7 @@ class Shards:
             step = int(unfinished[0]) if len(unfinished) else plan.end
         return m.Opened(plan.id, plan.first, step, self._end(plan))
 
-    def take(self, request: m.TakeShard, client: int) -> Granted | Wait:
+    def take(self, request: m.TakeShard, caller: Caller) -> Granted | Wait:
         plan = next((p for p in self._store.plans if (p.id, p.sharding.task) == (request.plan, request.task)), None)
         if plan is None and self._ends.get(request.plan) == request.step:
             raise EndOfStream(f"{request.task!r} has had its last step")
@@ -64,7 +65,7 @@ class Shards:
         if request.step == plan.end and (wait := self._deal(plan)):
             return wait
         choice = self._rows_of_step(plan, request.step, request.rank)
-        granted = self._takes.grant(choice, request.task, plan.sharding.fields, client, True, None)
+        granted = self._takes.grant(choice, request.task, plan.sharding.fields, caller.client, "step")
         granted.rows.repeated = len(choice.given) - len(choice.consumed)
         return granted
 
@@ -122,7 +123,9 @@ class Shards:
             raise InvalidRequest(
                 f"ShardedLoader needs equal batches, which {type(want.sampler).__name__} doesn't promise"
             )
-        want.count, want.ceiling = sharding.count * sharding.world, FRESH
+        want.count = sharding.count * sharding.world
+        want.takes_dealt = False
+        want.waits_for_leases = False
         return want
 
     def _group_size(self, plan: Plan) -> int:
@@ -154,6 +157,7 @@ class Shards:
                 if plan.sharding.weights:  # the mix must hold, so the other sources wait too
                     break
             elif len(choice.given) == want.count or plan.sharding.pad:
+                self._takes.take_from_batches(want, choice)
                 self._store.record(ch.Deal(want.task, source, choice.partition.ids[choice.given].tobytes()))
                 return None
             else:
@@ -165,7 +169,7 @@ class Shards:
             raise ending
         topics: list[Hashable] = [topic for wait in waits for topic in wait.topics]
         topics += [(source, "task", plan.sharding.task) for source in plan.sharding.sources]
-        return Wait(topics, waits[0].why, role="reader")
+        return Wait(topics, waits[0].why, role="reader", partition=waits[0].partition, keeps=waits)
 
     def _unfinished_steps(self, plan: Plan) -> Ints:
         steps = [c.NOTHING]
@@ -175,7 +179,7 @@ class Shards:
                 slots, found = partition.find(c.ints(b"".join(ids for _, ids in deals)))
                 state = partition.task(plan.sharding.task).state[slots]
                 of_row = np.repeat([step for step, _ in deals], [len(ids) // 8 for _, ids in deals])
-                steps.append(of_row[found & ~partition.lost[slots] & ((state == DEALT) | (state >= FIRST_LEASE))])
+                steps.append(of_row[found & ~partition.lost[slots] & ((state == DEALT) | (state == LEASED))])
         return np.unique(np.concatenate(steps))
 
     def _confirm(self, plan: Plan, step: int, rank: int) -> None:

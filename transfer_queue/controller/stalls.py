@@ -1,13 +1,14 @@
-"""Why a take can't be served, in words: the text of timeouts and of `tqctl why`."""
+"""Why a call can't be served, in words: the text of timeouts and of `tqctl why`."""
 
 import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from transfer_queue.controller.partition import SET_ASIDE, Partition
+from transfer_queue.controller.partition import Partition
 from transfer_queue.controller.ready import ReadySet, Want
 from transfer_queue.controller.store import Store
+from transfer_queue.controller.task import LEASED, SET_ASIDE, TAKEN
 from transfer_queue.errors import EndOfStream, some
 from transfer_queue.wire.cells import Bools
 from transfer_queue.wire.reports import Cause, Stall
@@ -36,6 +37,33 @@ class Stalls:
         sentence += "".join(f", {cause.sentence}" for cause in causes)
         return Stall(want.partition, "reader", want.task, None, 1, 0.0, sentence, causes)
 
+    def of_put(self, partition: str, sentence: str, store_wide: bool) -> Stall:
+        causes = [Cause("full", sentence)]
+        for other in self._store.partitions.values():
+            if store_wide or other.name == partition:
+                causes += self.unread(other)
+        sentence = "; ".join(cause.sentence for cause in causes[:4])
+        return Stall(partition, "writer", None, None, 1, 0.0, sentence, causes)
+
+    def unread(self, partition: Partition) -> list[Cause]:
+        """Rows that would have been cleared by now, had their taker read them."""
+        causes = []
+        for name in self._store.policy(partition.name).clear_when_consumed_by:
+            if name in partition.tasks:
+                words = f"were taken from {partition.name!r} by {name!r} and not yet read"
+                causes += self._granted(partition, name, TAKEN, "unread", words)
+        return causes
+
+    def _granted(self, partition: Partition, task_name: str, state: int, kind: str, words: str) -> list[Cause]:
+        task = partition.task(task_name)
+        used = slice(partition.size)
+        held = (task.state[used] == state) & partition.alive[used]
+        if not held.any():
+            return []
+        oldest = self._store.books.grants[int(task.grant[held.nonzero()[0]].min())]
+        holder = f"the oldest for {self._store.now - oldest.since:,.0f} s by {self._describe_client(oldest.client)}"
+        return _cause(partition, kind, held, f"{words}, {holder}")
+
     def end_of_stream(self, want: Want) -> EndOfStream:
         message = f"{want.partition!r} has no more rows for {want.task!r}"
         if partition := self._store.partitions.get(want.partition):
@@ -61,11 +89,7 @@ class Stalls:
         stranded = np.zeros_like(untaken)
         stranded[ready.picker.stranded()] = True
         yield from cause("incomplete_group", stranded, "are in incomplete groups")
-        if (leased := ready.leased()).any():
-            oldest = int(task.state[used][leased].min())
-            lease = self._store.books.leases[oldest]
-            held = f"the oldest for {self._store.now - lease.since:,.0f} s by {self._describe_client(lease.client)}"
-            yield from cause("leased", leased, f"are under a lease, {held}")
+        yield from self._granted(partition, want.task, LEASED, "leased", "are under a lease")
         set_aside = (task.state[used] == SET_ASIDE) & partition.alive[used]
         yield from cause("set_aside", set_aside, "were set aside after repeated failures")
         yield from self.losses(partition, partition.lost[used] & ~task.consumed(used))

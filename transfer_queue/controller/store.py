@@ -1,7 +1,7 @@
 """The controller's durable state, and how each change alters it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -10,19 +10,26 @@ from msgspec import Struct
 
 from transfer_queue.controller import changes as ch
 from transfer_queue.controller.catalog import Catalog
-from transfer_queue.controller.partition import CONSUMED, DEALT, FIRST_LEASE, FRESH, SET_ASIDE, Partition
+from transfer_queue.controller.partition import Partition, tag_sizes
+from transfer_queue.controller.task import CONSUMED, DEALT, FRESH, LEASED, SET_ASIDE, TAKEN
+from transfer_queue.controller.waiting import KeyTopic
 from transfer_queue.controller.writes import Write, prepare
 from transfer_queue.errors import CheckpointError
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
-from transfer_queue.wire.cells import ADDRESS, SIZE, Ints
-from transfer_queue.wire.image import Image, Plan, Policy
+from transfer_queue.wire.cells import ADDRESS, SIZE, Bools, Ints
+from transfer_queue.wire.image import Image, Plan, Policy, SamplerImage
 from transfer_queue.wire.limits import EXTENT_BITS
 
 _NO_POLICY = Policy()
+_LOST_LEASES_KEPT = 1 << 16
+_EXTENT_OVERHEAD = 400  # bytes of the controller's memory
 
 # Topics that parked calls wait on. The others are (partition, kind, name).
-SPACE, UNITS, MOVES = "space", "units", "moves"
+SPACE = "space"
+UNITS = "units"
+MOVES = "moves"
+LOADED = "loaded"
 
 
 class Corrupted(BaseException):
@@ -44,9 +51,12 @@ class Books(Struct):
     epoch: int
     catalog: Catalog
     sessions: dict[int, Session] = {}
-    leases: dict[int, ch.Lease] = {}
+    grants: dict[int, ch.Grant] = {}
+    fields_read: dict[int, dict[str, bytes]] = {}  # for a receipt that is read in parts: by field, the rows' ids
+    abandoned_receipts: dict[int, float] = {}  # whose taker has gone, and when they were last in use
+    lost_leases: dict[int, None] = {}  # the latest that ended without being acknowledged
     next_client: int = 1
-    next_lease: int = FIRST_LEASE
+    next_grant: int = 1
 
 
 @dataclass
@@ -64,7 +74,9 @@ class Store:
         self.partitions: dict[str, Partition] = {}
         self.policies: dict[str, Policy] = {}
         self.plans: list[Plan] = []  # a task's plans have no source in common
-        self.sampler_states: dict[str | None, bytes] = {}
+        self.samplers: dict[str | None, SamplerImage] = {}
+        self.released_at = 0.0  # when rows were last cleared
+        self.watched_keys: Container[str] = ()  # the partitions in which somebody waits for a key
         if image:
             self._adopt(image, {name: Partition.from_image(name, saved) for name, saved in image.partitions.items()})
         # Output, which the machine collects.
@@ -77,10 +89,34 @@ class Store:
     def plan_for(self, task: str, source: str) -> Plan | None:
         return next((p for p in self.plans if p.sharding.task == task and source in p.sharding.sources), None)
 
+    @property
+    def lost_rows(self) -> int:
+        return sum(partition.lost_rows for partition in self.partitions.values())
+
+    def memory(self) -> int:
+        """About how many bytes the controller spends on all this."""
+        return _EXTENT_OVERHEAD * len(self.catalog.extents) + sum(map(Partition.memory, self.partitions.values()))
+
+    def grants_of(self, partition: str, task: str, kinds: Container[str]) -> Iterator[int]:
+        """Oldest first."""
+        for grant_id, grant in self.books.grants.items():
+            if grant.partition == partition and grant.task == task and grant.kind in kinds:
+                yield grant_id
+
+    def held_by(self, grant_id: int) -> Ints:
+        """The slots of the grant's rows that have not been cleared, reset or granted anew."""
+        grant = self.books.grants[grant_id]
+        partition = self.partitions.get(grant.partition)
+        if partition is None or grant.task not in partition.tasks:
+            return c.NOTHING
+        slots = partition.surviving(grant.ids)
+        is_held: Bools = partition.tasks[grant.task].grant[slots] == grant_id
+        return slots[is_held]
+
     def image(self) -> Image:
         partitions = {name: partition.image() for name, partition in self.partitions.items()}
         plans = {str(number): plan for number, plan in enumerate(self.plans)}
-        return Image(self.now, self.next_row, partitions, self.policies, plans, list(self.sampler_states.items()))
+        return Image(self.now, self.next_row, partitions, self.policies, plans, list(self.samplers.values()))
 
     def record(self, change: ch.Change, prepared: list[Write] | Loaded | None = None) -> None:
         """Applies a change that has been checked. `prepared` saves working it out a second time."""
@@ -97,8 +133,10 @@ class Store:
             case ch.Mark():
                 partition = self.partitions[change.partition]
                 self._mark(partition, change.task, partition.surviving(change.ids), change.state)
-            case ch.Lease():
-                self._lease(change)
+            case ch.Grant():
+                self._grant(change)
+            case ch.Read():
+                self._note_read(change)
             case m.Settle():
                 self._settle(change)
             case ch.Drop():
@@ -106,14 +144,23 @@ class Store:
                 self._drop(partition, partition.surviving(change.ids))
             case m.ClearPartition():
                 self._clear_partition(change.partition)
-            case ch.Remember():
-                self.partitions[change.partition].task(change.task).replays[change.rank, change.batch] = change.ids
+            case ch.RememberBatch():
+                partition = self.partitions[change.partition]
+                batches = partition.task(change.task).batches
+                batches.remember((change.rank, change.batch), change.ids, partition.surviving(change.ids))
+            case ch.ForgetBatch():
+                self._forget_batch(change)
+            case ch.StartGroup():
+                partition = self.partitions[change.partition]
+                partition.next_ordinal += -partition.next_ordinal % change.size
+            case ch.SetTags():
+                self._set_tags(change)
             case m.Reset():
                 self._reset(change)
             case m.Seal() | m.Configure():
                 self._configure(change)
             case ch.SamplerState():
-                self.sampler_states[change.task] = change.state
+                self._update_sampler(change)
             case ch.StartPlan():
                 for source in change.sharding.sources:
                     self._end_plan(change.sharding.task, source)
@@ -127,9 +174,7 @@ class Store:
             case ch.AddUnit() | ch.RemoveUnit() | m.Drain():
                 self._change_units(change)
             case ch.OpenSession():
-                session = self.books.sessions.setdefault(change.client, Session())
-                session.floor, session.link, session.ended = change.floor, session.link + 1, None
-                self.books.next_client = max(self.books.next_client, change.client + 1)
+                self._open_session(change)
             case ch.EndSession():
                 self._end_session(change)
 
@@ -168,11 +213,23 @@ class Store:
         if write.columns:
             partition.note_fields(everyone if isinstance(write.gets_field, slice) else slots[write.gets_field])
         if write.tags is not None:
-            partition.merge_tags(everyone, write.tags)
+            partition.merge_tags(everyone, write.tags, write.tag_sizes)
         if write.tags is not None or write.new_rows:
             self.events.add((name, "rows", None))
-        partition.touch(slots)
+        self._announce_write(partition, slots)
         return replaced
+
+    def _set_tags(self, change: ch.SetTags) -> None:
+        partition = self.partitions[change.partition]
+        slots = partition.surviving(change.ids)
+        partition.set_tags(slots, change.tags, tag_sizes(change.tags))
+        self.events.add((partition.name, "rows", None))
+        self._announce_write(partition, slots)
+
+    def _announce_write(self, partition: Partition, slots: Ints) -> None:
+        partition.touch(slots)
+        if partition.name in self.watched_keys:
+            self.events.update(KeyTopic(partition.name, key) for key in partition.keys[slots].tolist())
 
     def _release(self, cells: list[Ints]) -> None:
         if any(map(len, cells)):
@@ -180,8 +237,9 @@ class Store:
             self.events.update((SPACE, UNITS))
 
     def _drop(self, partition: Partition, slots: Ints) -> None:
-        self._release(partition.remove(slots))
-        self.events.add((partition.name, "all", None))
+        self._release(partition.remove(slots, self.now))
+        self.released_at = self.now
+        self.events.update(((partition.name, "all", None), SPACE))
         if partition.compact_if_sparse():
             for plan in self.plans:
                 self._forget_cleared_steps(plan)
@@ -189,7 +247,9 @@ class Store:
     def _clear_partition(self, name: str) -> None:
         partition, policy = self.partitions.pop(name, None), self.policies.pop(name, _NO_POLICY)
         if partition:
-            self._release([column.cells[: partition.size] for column in partition.columns.values()])
+            self._release(_all_cells({name: partition}))
+            self.released_at = self.now
+            self.events.add(SPACE)
         for plan in [plan for plan in self.plans if name in plan.sharding.sources]:
             if policy.sealed:
                 plan.ended.add(name)
@@ -212,10 +272,19 @@ class Store:
 
     # Tasks
 
-    def _mark(self, partition: Partition, task: str, slots: Ints, state: int) -> None:
-        partition.task(task).state[slots] = state
+    def _mark(self, partition: Partition, task_name: str, slots: Ints, state: int, grant_id: int = 0) -> None:
+        task = partition.task(task_name)
+        if state == FRESH:
+            task.state.erase(slots)
+        else:
+            task.state[slots] = state
+        if grant_id:
+            task.grant[slots] = grant_id
+        elif not task.grant.is_untouched:
+            task.grant.erase(slots)
         partition.touch(slots)
-        self.events.add((partition.name, "all", None) if state == SET_ASIDE else (partition.name, "task", task))
+        # A row that is set aside holds no other task's stream open.
+        self.events.add((partition.name, "all", None) if state == SET_ASIDE else (partition.name, "task", task_name))
         if state == CONSUMED:
             self._clear_consumed(partition, slots)
 
@@ -226,36 +295,113 @@ class Store:
             if len(slots):
                 self._drop(partition, np.unique(slots))
 
-    def _lease(self, lease: ch.Lease) -> None:
-        partition, lease_id = self.partitions[lease.partition], self.books.next_lease
-        self.books.leases[lease_id] = lease
-        self.books.next_lease += 1
-        self._mark(partition, lease.task, partition.surviving(lease.ids), lease_id)
+    def _grant(self, grant: ch.Grant) -> None:
+        partition = self.partitions[grant.partition]
+        grant_id = self.books.next_grant
+        self.books.next_grant += 1
+        self.books.grants[grant_id] = grant
+        state = TAKEN if grant.kind == "receipt" else LEASED
+        self._mark(partition, grant.task, partition.surviving(grant.ids), state, grant_id)
+
+    def _end_grant(self, grant_id: int) -> None:
+        del self.books.grants[grant_id]
+        self.books.fields_read.pop(grant_id, None)
+        self.books.abandoned_receipts.pop(grant_id, None)
 
     def _settle(self, settle: m.Settle) -> None:
-        lease = self.books.leases.pop(settle.lease)
-        if (partition := self.partitions.get(lease.partition)) is None:
+        grant = self.books.grants[settle.lease]
+        slots = self.held_by(settle.lease)
+        self._end_grant(settle.lease)
+        if settle.verdict != "done":
+            lost = self.books.lost_leases
+            lost[settle.lease] = None
+            if len(lost) > 2 * _LOST_LEASES_KEPT:
+                self.books.lost_leases = dict.fromkeys(list(lost)[_LOST_LEASES_KEPT:])
+        partition = self.partitions.get(grant.partition)
+        if partition is None:
             return
-        task, slots = partition.task(lease.task), partition.surviving(lease.ids)
-        slots = slots[task.state[slots] == settle.lease]
         if settle.verdict == "done":
-            return self._mark(partition, lease.task, slots, CONSUMED)
-        in_plan = lease.max_attempts is None and self.plan_for(lease.task, lease.partition)
-        self._mark(partition, lease.task, slots, DEALT if in_plan else FRESH)
-        if settle.verdict == "failed" and lease.max_attempts is not None:
-            task.attempts[slots] += 1
-            if len(spent := slots[task.attempts[slots] >= lease.max_attempts]):
-                self._mark(partition, lease.task, spent, SET_ASIDE)
+            self._mark(partition, grant.task, slots, CONSUMED)
+        else:
+            self._give_back(partition, grant, slots, counts_as_attempt=settle.verdict == "failed")
+
+    def _give_back(self, partition: Partition, grant: ch.Grant, slots: Ints, counts_as_attempt: bool) -> None:
+        task = partition.task(grant.task)
+        state = FRESH
+        if grant.kind == "step" and self.plan_for(grant.task, grant.partition):
+            state = DEALT
+        elif grant.batch is not None and len(slots) and task.batches.ids.get(grant.batch):
+            state = DEALT
+            task.batches.returned.add(grant.batch)
+        self._mark(partition, grant.task, slots, state)
+        if grant.kind == "lease" and counts_as_attempt:
+            attempts = task.attempts[slots] + 1
+            task.attempts[slots] = attempts
+            if len(spent := slots[attempts.astype(np.int64) >= grant.max_attempts]):
+                self._mark(partition, grant.task, spent, SET_ASIDE)
+
+    def _note_read(self, read: ch.Read) -> None:
+        """Rows are consumed once every field that the taker asked for has been read, in however many gets."""
+        books = self.books
+        grant = books.grants[read.receipt]
+        held = self.held_by(read.receipt)
+        partition = self.partitions.get(grant.partition)
+        if partition is None:
+            return self._end_grant(read.receipt)
+        held_ids = partition.ids[held]
+        just_read = np.ones(len(held), bool) if read.ids == grant.ids else np.isin(held_ids, c.ints(read.ids))
+        finished = just_read
+        if not set(read.fields).issuperset(grant.fields):
+            fields_read = books.fields_read.setdefault(read.receipt, {})
+            for field in grant.fields:
+                was_read = np.isin(held_ids, c.ints(fields_read.get(field, b"")))
+                if field in read.fields:
+                    was_read |= just_read
+                    fields_read[field] = held_ids[was_read].tobytes()
+                finished = finished & was_read
+        if finished.all():
+            self._end_grant(read.receipt)
+        elif read.receipt in books.abandoned_receipts:
+            books.abandoned_receipts[read.receipt] = self.now
+        self._mark(partition, grant.task, held[finished], CONSUMED)
+
+    def _forget_batch(self, forget: ch.ForgetBatch) -> None:
+        partition = self.partitions[forget.partition]
+        task = partition.task(forget.task)
+        name = forget.rank, forget.batch
+        slots = partition.surviving(task.batches.ids[name])
+        task.batches.forget(name)
+        if forget.refuse_from_now:
+            task.batches.remember(name, b"", c.NOTHING)
+        self._mark(partition, forget.task, slots[task.state[slots] == DEALT], FRESH)
 
     def _reset(self, reset: m.Reset) -> None:
         partition = self.partitions[reset.partition]
+        slots = partition.live_slots()
         for name, task in partition.tasks.items():
             if reset.task in (None, name):
-                task.attempts[:] = 0
-                task.replays = {k: ids for k, ids in task.replays.items() if partition.find(c.ints(ids))[1].all()}
-                task.forgotten = {}
-                self._mark(partition, name, partition.live_slots(), FRESH)
+                task.attempts.erase(slots)
+                for batch, ids in list(task.batches.ids.items()):
+                    if not ids or not partition.find(c.ints(ids))[1].all():
+                        task.batches.forget(batch)
+                task.batches.returned.clear()
+                task.batches.forgotten = {}
+                self._mark(partition, name, slots, FRESH)
                 self._end_plan(name, reset.partition)
+
+    def _update_sampler(self, change: ch.SamplerState) -> None:
+        saved = self.samplers.setdefault(change.task, SamplerImage(change.task, b""))
+        if change.state is not None:
+            saved.state = change.state
+        for rank in change.dropped_ranks:
+            del saved.batches[rank]
+        for rank, edits in change.batches.items():
+            batches = saved.batches.setdefault(rank, {})
+            for index, pickled in edits.items():
+                if pickled is None:
+                    del batches[index]
+                else:
+                    batches[index] = pickled
 
     def _deal(self, deal: ch.Deal) -> None:
         plan, partition = self.plan_for(deal.task, deal.partition), self.partitions[deal.partition]
@@ -269,9 +415,10 @@ class Store:
         if (plan := self.plan_for(task, source)) is None:
             return
         self.plans.remove(plan)
-        held = [DEALT, *(number for number, lease in self.books.leases.items() if lease.max_attempts is None)]
         for partition in filter(None, map(self.partitions.get, plan.sharding.sources)):
-            self._mark(partition, task, np.isin(partition.task(task).state, held).nonzero()[0], FRESH)
+            slots, states = partition.task(task).state.entries()
+            leased = [self.held_by(step) for step in self.grants_of(partition.name, task, ("step",))]
+            self._mark(partition, task, np.concatenate([slots[states == DEALT], *leased]), FRESH)
 
     def _forget_cleared_steps(self, plan: Plan) -> None:
         gone = 0
@@ -281,22 +428,39 @@ class Store:
             gone += 1
         plan.first, plan.deals = plan.first + gone, plan.deals[gone:]
 
+    # Sessions
+
+    def _open_session(self, opened: ch.OpenSession) -> None:
+        books = self.books
+        session = books.sessions.setdefault(opened.client, Session())
+        session.floor = opened.floor
+        session.link += 1
+        session.ended = None
+        books.next_client = max(books.next_client, opened.client + 1)
+        for receipt in list(books.abandoned_receipts):
+            if books.grants[receipt].client == opened.client:  # it was only cut off
+                del books.abandoned_receipts[receipt]
+
     def _end_session(self, end: ch.EndSession) -> None:
-        for lease_id, lease in list(self.books.leases.items()):
-            if lease.client == end.client:
-                self._settle(m.Settle(lease_id, "failed"))
-        self.books.sessions[end.client].ended = self.now
+        books = self.books
+        for grant_id, grant in list(books.grants.items()):
+            if grant.client == end.client and grant.kind == "receipt":
+                books.abandoned_receipts.setdefault(grant_id, self.now)
+            elif grant.client == end.client:
+                self._settle(m.Settle(grant_id, "failed"))
+        books.sessions[end.client].ended = self.now
         if end.forget:
-            del self.books.sessions[end.client]
+            del books.sessions[end.client]
 
     # Extents and units
 
-    def cells_within(self, span: tuple[int, int]) -> Iterator[tuple[Partition, str, int, Ints]]:
-        """For rows with ids in the span: each column's partition, field and first slot, and a view of its cells."""
+    def cells_within(self, span: tuple[int, int]) -> Iterator[tuple[Partition, str, Ints, Ints]]:
+        """For rows with ids in the span: each column's partition, field and slots, and a copy of their cells."""
         for partition in self.partitions.values():
             first, end = partition.ids[: partition.size].searchsorted((span[0], span[1] + 1)).tolist()
-            for field, column in partition.columns.items() if first < end else ():
-                yield partition, field, first, column.cells[first:end]
+            if first < end:
+                for field, column in partition.columns.items():
+                    yield partition, field, *column.cells.entries(first, end)
 
     def span_of(self, extent_ids: list[int]) -> tuple[int, int]:
         spans = [self.catalog.extents[extent_id].span for extent_id in extent_ids]
@@ -306,7 +470,7 @@ class Store:
         old, sizes = c.ints(moved.move.addresses), c.ints(moved.move.sizes)
         new, base = c.starts(sizes), self.catalog.next_extent << EXTENT_BITS
         before, after = [], []
-        for *_, cells in self.cells_within(moved.move.span):
+        for partition, field, slots, cells in self.cells_within(moved.move.span):
             # Addresses are never reused, so a cell that still has its address is unchanged.
             at, found = c.find(old, cells[:, ADDRESS])
             found &= cells[:, SIZE] == sizes[at]
@@ -314,6 +478,7 @@ class Store:
             cells[found, ADDRESS] = new[at[found]]
             after.append(cells[found])
             cells[found, ADDRESS] += base
+            partition.columns[field].cells[slots[found]] = cells[found]
         self.catalog.add(moved.extents, c.bytes_by_extent(after), moved.move.span, self.now)
         self._release(before)
 
@@ -337,15 +502,15 @@ class Store:
 
     def _lose(self, extent_ids: list[int], unit: str) -> None:
         released = []
-        for partition, field, first, cells in list(self.cells_within(self.span_of(extent_ids))):
+        for partition, field, slots, cells in list(self.cells_within(self.span_of(extent_ids))):
             positions = c.touching(cells, extent_ids).nonzero()[0]
             if len(positions):
                 tombstones = cells[positions]
                 tombstones[:, ADDRESS], tombstones[:, SIZE] = c.LOST, 0
-                released.append(partition.write(field, positions + first, tombstones))
-                partition.review_losses(positions + first)
+                released.append(partition.write(field, slots[positions], tombstones))
+                partition.review_losses(slots[positions])
                 partition.lost_on.add(unit)
-                partition.touch(positions + first)
+                partition.touch(slots[positions])
                 self.events.add((partition.name, "all", None))
         self._release(released)
 
@@ -356,19 +521,32 @@ class Store:
             self._clear_partition(name)
         self._adopt(loaded.image, loaded.partitions)
         base = self.catalog.next_extent << EXTENT_BITS
+        self.catalog.add(load.restore.extents, loaded.live, (0, loaded.image.next_row), self.now)
+        self.books.epoch = load.epoch
+        for grant_id in list(self.books.grants):
+            self._end_grant(grant_id)
         for name, partition in loaded.partitions.items():
             partition.born += self.now - loaded.image.time
             for column in partition.columns.values():
-                column.cells[column.cells[:, SIZE] > 0, ADDRESS] += base
-            for task_name, task in partition.tasks.items():
-                task.state[task.state >= FIRST_LEASE] = DEALT if self.plan_for(task_name, name) else FRESH
+                slots, cells = column.cells.entries()
+                cells[cells[:, SIZE] > 0, ADDRESS] += base
+                column.cells[slots] = cells
+            for task in list(partition.tasks):
+                self._settle_loaded_grants(partition, task)
             self.events.add((name, "all", None))
-        self.catalog.add(load.restore.extents, loaded.live, (0, loaded.image.next_row), self.now)
-        self.books.epoch, self.books.leases = load.epoch, {}
+        self.events.add(LOADED)
+
+    def _settle_loaded_grants(self, partition: Partition, task: str) -> None:
+        """No holder outlives a load: leased rows go back, and nobody will read the rows under a receipt."""
+        slots, states = partition.task(task).state.entries()
+        alive = partition.alive[slots]
+        back = DEALT if self.plan_for(task, partition.name) else FRESH
+        self._mark(partition, task, slots[alive & (states == LEASED)], back)
+        self._mark(partition, task, slots[alive & (states == TAKEN)], CONSUMED)
 
     def _adopt(self, image: Image, partitions: dict[str, Partition]) -> None:
         self.partitions, self.policies, self.plans = partitions, image.policies, list(image.plans.values())
-        self.sampler_states = dict(image.sampler_states)
+        self.samplers = {saved.task: saved for saved in image.samplers}
         self.next_row = max(self.next_row, image.next_row)
 
     def check_invariants(self) -> None:
@@ -378,17 +556,14 @@ class Store:
         for name, partition in self.partitions.items():
             partition.check_invariants()
             for task_name, task in partition.tasks.items():
-                states = task.state[partition.live_slots()]
-                for lease_id in set(states[states >= FIRST_LEASE].tolist()):
-                    lease = self.books.leases[lease_id]
-                    assert (lease.partition, lease.task) == (name, task_name)
-                    assert self.books.sessions[lease.client].ended is None
+                for grant_id in set(task.grant[partition.live_slots()].tolist()) - {0}:
+                    grant = self.books.grants[grant_id]
+                    assert (grant.partition, grant.task) == (name, task_name)
+                    assert grant_id in self.books.abandoned_receipts or self.books.sessions[grant.client].ended is None
 
 
 def _all_cells(partitions: dict[str, Partition]) -> list[Ints]:
-    return [
-        column.cells[: partition.size] for partition in partitions.values() for column in partition.columns.values()
-    ]
+    return [column.cells.entries()[1] for partition in partitions.values() for column in partition.columns.values()]
 
 
 def read_image(restore: m.Restore) -> Loaded:

@@ -1,5 +1,6 @@
 """Handing rows to tasks."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -7,15 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from transfer_queue.controller import changes as ch
-from transfer_queue.controller.partition import CONSUMED, DEALT, FRESH, TAKEN, Partition
+from transfer_queue.controller.capacity import Capacity
+from transfer_queue.controller.partition import Partition
 from transfer_queue.controller.ready import ReadySet, Want
 from transfer_queue.controller.rows import describe_rows, is_used_up, write_topics
 from transfer_queue.controller.samplers import Samplers, as_builtin
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.stalls import Stalls
 from transfer_queue.controller.store import Store
-from transfer_queue.controller.waiting import Wait
-from transfer_queue.errors import EndOfStream, LeaseLost, StorageKeyNotFoundError
+from transfer_queue.controller.task import CONSUMED, DEALT, FRESH, SET_ASIDE, TAKEN, BatchName
+from transfer_queue.controller.waiting import Caller, Wait
+from transfer_queue.errors import EndOfStream, StorageKeyNotFoundError
 from transfer_queue.sampler.builtin import BuiltinSampler, Turn
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
@@ -47,12 +50,24 @@ def _last_batch_size(want: Want, partition: Partition, ready: Ints) -> int:
 
 class Takes:
     def __init__(
-        self, store: Store, settings: ControllerSettings, samplers: Samplers, stalls: Stalls, counters: Counter[str]
+        self,
+        store: Store,
+        settings: ControllerSettings,
+        samplers: Samplers,
+        capacity: Capacity,
+        stalls: Stalls,
+        counters: Counter[str],
     ) -> None:
-        self._store, self._settings, self._samplers = store, settings, samplers
-        self._stalls, self._counters = stalls, counters
+        self._store = store
+        self._settings = settings
+        self._samplers = samplers
+        self._capacity = capacity
+        self._stalls = stalls
+        self._counters = counters
 
     def want(self, partition: str, task: str, fields: Sequence[str], count: int) -> Want:
+        if partition in self._store.partitions:
+            self._capacity.check_new_task(self._store.partitions[partition], task)
         sampler = self._samplers.for_task(task)
         want = Want(partition, task, tuple(fields), count, sampler, as_builtin(sampler))
         if want.builtin:
@@ -60,39 +75,52 @@ class Takes:
             want.fields = tuple(dict.fromkeys((*fields, *want.builtin.needs)))
         return want
 
-    def take(self, request: m.Take, client: int) -> Granted | m.Rows | Wait:
+    def _want_of(self, request: m.Take) -> Want:
+        count = request.count
         builtin = as_builtin(self._samplers.for_task(request.task))
-        spare = request.count % builtin.group_size if builtin and request.whatever_is_ready else 0
-        want = self.want(request.partition, request.task, request.fields, request.count - spare)
-        want.where = request.where
-        if request.config:  # only a user's own sampler is given what was pickled
-            plain = {key: comparable(value) for key, value in request.config.items()}
-            want.config = plain if want.builtin else unwrap(request.config)
-        if want.where is not None:
-            compile_where(want.where)
+        if builtin and request.whatever_is_ready:
+            count -= count % builtin.group_size
+        want = self.want(request.partition, request.task, request.fields, count)
+        if request.where is not None:
+            compile_where(request.where)  # a bad one must fail now, even if there are no rows yet
+            want.where = request.where
+        if request.config and builtin:
+            want.config = {key: comparable(value) for key, value in request.config.items()}
+        elif request.config:  # only a user's own sampler is given what was pickled
+            want.config = unwrap(request.config)
+        return want
+
+    def take(self, request: m.Take, caller: Caller) -> Granted | m.Rows | Wait:
+        want = self._want_of(request)
+        turn = None
+        choice: Choice | Wait | None
         if request.whatever_is_ready:
-            return self._take_ready(request, want, client)
-        turn = want.builtin.turn(want.config) if want.builtin else None
-        if want.builtin and want.builtin.ranks > 1:
-            want.count, want.ceiling = want.count * want.builtin.ranks, FRESH
-
-        choice = self._replay(want, turn) if turn else None
+            choice = self._choose_whatever_is_ready(want)
+        elif want.builtin and (turn := want.builtin.turn(want.config)):
+            choice = self._choose_for_rank(want, turn)
+        else:
+            choice = self.choose(want)
         if choice is None:
-            if isinstance(chosen := self.choose(want), Wait):
-                return self._miss(request, want, chosen)
-            choice = self._share(want, turn, chosen) if turn else chosen
-        granted = self.grant(choice, want.task, request.fields, client, request.lease, request.max_attempts)
-        # Rows that ranks share stay under their batch index, where the next to ask finds them.
-        return granted._replace(undo=None) if turn and not request.lease else granted
+            return m.Rows(want.partition, self._store.books.epoch)
+        if isinstance(choice, Wait):
+            return self._miss(request, want, choice)
+        if turn is None:
+            self.take_from_batches(want, choice)
+        if request.lease:
+            return self.grant(choice, want.task, request.fields, caller.client, "lease", request.max_attempts, turn)
+        granted = self.grant(choice, want.task, request.fields, caller.client, None)
+        if turn:  # the rows stay under their batch index, where the next to ask finds them
+            return Granted(granted.rows, None)
+        return granted
 
-    def _take_ready(self, request: m.Take, want: Want, client: int) -> Granted | m.Rows:
-        if partition := self._store.partitions.get(want.partition):
-            partition.task(want.task).fields = list(want.fields)
-            ready = ReadySet.of(partition, want)
-            choice = self._pick(want, partition, ready, cached=False, last=ready.picker.available < want.count)
-            if len(choice.given):
-                return self.grant(choice, want.task, request.fields, client, request.lease, request.max_attempts)
-        return m.Rows(want.partition, self._store.books.epoch)
+    def _choose_whatever_is_ready(self, want: Want) -> Choice | None:
+        partition = self._store.partitions.get(want.partition)
+        if partition is None:
+            return None
+        partition.task(want.task).fields = list(want.fields)
+        ready = ReadySet.of(partition, want)
+        choice = self._pick(want, partition, ready, cached=False, last=ready.picker.available < want.count)
+        return choice if len(choice.given) else None
 
     def _miss(self, request: m.Take, want: Want, wait: Wait) -> m.Rows | Wait:
         if request.until_consumed:
@@ -101,44 +129,60 @@ class Takes:
             wait.topics = [*wait.topics, (want.partition, "task", want.task)]
         if self._settings.polling_mode and not request.wait:
             return m.Rows(want.partition, self._store.books.epoch)
-        if want.builtin:
-            wait.twin = want.partition, want.identity, want.count, encode(request.config), request.until_consumed
+        if want.builtin:  # takes that ask for the same thing succeed or fail alike, so only the first need be tried
+            wait.queue = want.partition, want.identity, want.count, encode(request.config), request.until_consumed
         return wait
 
     def choose(self, want: Want) -> Choice | Wait:
         """A full batch, or the last of a sealed partition. Raises EndOfStream after that."""
-        partition, sealed = self._store.partitions.get(want.partition), self._store.policy(want.partition).sealed
-        if partition is None and sealed:
-            raise self._stalls.end_of_stream(want)
-        if partition is not None:
-            task = partition.task(want.task)
-            task.fields, task.last_want = list(want.fields), want
+        partition = self._store.partitions.get(want.partition)
+        sealed = self._store.policy(want.partition).sealed
+        if partition is None:
+            if sealed:
+                raise self._stalls.end_of_stream(want)
+            return self._wait(want, want.fields[-1] if want.fields else None)
+        task = partition.task(want.task)
+        task.fields = list(want.fields)
+        task.last_want = want
 
-        least = 1 if want.builtin and want.builtin.may_be_short else want.count
-        scarce = [field for field in want.fields if (partition.count(field) if partition else 0) < least]
         cached = not want.builtin and self._samplers.has_cached_result(want)
-        if partition is None or (scarce and not sealed and not cached):
+        least = 1 if want.builtin and want.builtin.may_be_short else want.count
+        scarce = [field for field in want.fields if partition.count(field) < least]
+        if scarce and not sealed and not cached:
             # Only more of the scarcest field can help, so other puts needn't wake this take.
-            field = min(scarce, key=partition.count) if partition else scarce[-1] if scarce else None
-            return self._wait(want, field)
+            return self._wait(want, min(scarce, key=partition.count))
 
         ready = ReadySet.of(partition, want)
         choice = self._pick(want, partition, ready, cached, last=False)
-        if not len(choice.given) and sealed and not ready.unfinished().any():
+        if not len(choice.given) and sealed and not ready.any_unfinished():
             choice = self._pick(want, partition, ready, cached=False, last=True)
-            if not len(choice.given) and (want.ceiling == FRESH or not ready.leased().any()):
+            if not len(choice.given) and not self._rows_may_come_back(want):
                 raise self._stalls.end_of_stream(want)
-        return choice if len(choice.given) else self._wait(want, None)
+        if len(choice.given):
+            return choice
+        wait = self._wait(want, None)
+        wait.keeps = ready
+        return wait
+
+    def _rows_may_come_back(self, want: Want) -> bool:
+        if not want.waits_for_leases:
+            return False
+        leases = self._store.grants_of(want.partition, want.task, ("lease", "step"))
+        return any(len(self._store.held_by(lease)) for lease in leases)
 
     def _pick(self, want: Want, partition: Partition, ready: ReadySet, cached: bool, last: bool) -> Choice:
         if want.builtin:
             slots = ready.picker.pick(want.count, last)
             return Choice(partition, slots, slots)
-        count, slots = want.count, ready.mask.nonzero()[0]
+        nothing = Choice(partition, c.NOTHING, c.NOTHING)
+        if not last and not cached and ready.picker.available < want.count:
+            return nothing
+        slots = ready.mask.nonzero()[0]
+        count = want.count
         if last:
             count = _last_batch_size(want, partition, slots)
-        if not (0 < count < want.count if last else cached or len(slots) >= count):
-            return Choice(partition, c.NOTHING, c.NOTHING)
+            if not 0 < count < want.count:  # the sampler has been asked for a full batch already
+                return nothing
         return Choice(partition, *self._samplers.sample(want, partition, slots, count))
 
     def _wait(self, want: Want, scarce: str | None) -> Wait:
@@ -146,87 +190,120 @@ class Takes:
         topics: list[Hashable] = [(name, "all", None), (name, "field", scarce)]
         if scarce is None:
             topics = [*write_topics(name, want.fields), (name, "task", want.task)]
-        return Wait(topics, lambda: self._stalls.of_take(want), role="reader")
+        return Wait(topics, lambda: self._stalls.of_take(want), role="reader", partition=name)
 
-    def _replay(self, want: Want, turn: Turn) -> Choice | None:
+    # Batches that a rank can ask for again
+
+    def _choose_for_rank(self, want: Want, turn: Turn) -> Choice | Wait:
+        assert want.builtin
+        if want.builtin.ranks > 1:  # one choice is split among the ranks
+            want.count *= want.builtin.ranks
+            want.takes_dealt = False
+            want.waits_for_leases = False
         partition = self._store.partitions.get(want.partition)
-        if partition is None or (task := partition.tasks.get(want.task)) is None:
-            return None
-        ids = task.replays.get(turn)
-        if ids is None and turn.batch > task.forgotten.get(turn.rank, -1):
+        if partition is None:
+            return self.choose(want)
+        if again := self._same_batch(want, partition, turn):
+            return again
+        batches = partition.task(want.task).batches
+        for name in sorted(batches.returned):
+            state = partition.task(want.task).state[partition.surviving(batches.ids[name])]
+            if not (state == DEALT).any():  # it has been tried again
+                batches.returned.remove(name)
+            elif name[0] == turn.rank and name[1] < turn.batch:  # the rank has moved on without it
+                self._forget_batch(want, name)
+
+        choice: Choice | Wait | None = None
+        if batches.returned and want.takes_dealt:
+            # Rows that a rank may try again go to another rank only if it would otherwise have none.
+            others = dataclasses.replace(want, takes_dealt=False)
+            choice = self._pick(others, partition, ReadySet.of(partition, others), cached=False, last=False)
+        if choice is None or not len(choice.given):  # type: ignore[union-attr]
+            choice = self.choose(want)
+        if isinstance(choice, Wait):
+            choice.topics = [*choice.topics, (want.partition, "task", want.task)]
+            return choice
+        self.take_from_batches(want, choice)
+        return self._share(want, turn, choice)
+
+    def _same_batch(self, want: Want, partition: Partition, turn: Turn) -> Choice | None:
+        assert want.builtin
+        task = partition.task(want.task)
+        ids = task.batches.ids.get(turn)
+        if ids is None and turn.batch > task.batches.forgotten.get(turn.rank, -1):
             return None
         slots, found = partition.find(c.ints(ids or b""))
-        if ids is None or not found.all():
+        if not ids or not found.all():
+            fate = "handed out again" if ids == b"" else "cleared"
             raise StorageKeyNotFoundError(
                 f"batch {turn.batch} of rank {turn.rank} in {want.partition!r} was given out, and rows of it have been"
-                " cleared since; use a new batch_index, or call reset_consumption"
+                f" {fate} since; use a new batch_index, or call reset_consumption"
             )
-        return Choice(partition, slots, slots[task.state[slots] <= DEALT])
+        state = task.state[slots]
+        if want.builtin.ranks == 1 and (state == SET_ASIDE).any():
+            self._forget_batch(want, turn)
+            return None
+        # Rows under a receipt pass to the latest to ask, whose reading then lets them go.
+        return Choice(partition, slots, slots[(state <= DEALT) | (state == TAKEN)])
+
+    def take_from_batches(self, want: Want, choice: Choice) -> None:
+        """A row is in one batch at most, so a batch whose rows are chosen anew can't be asked for again."""
+        for name in choice.partition.task(want.task).batches.having(choice.given):
+            self._forget_batch(want, name)
+
+    def _forget_batch(self, want: Want, name: BatchName) -> None:
+        # A batch that was split among ranks can't be chosen anew for one of them.
+        is_split = want.builtin is not None and want.builtin.ranks > 1
+        self._store.record(ch.ForgetBatch(want.partition, want.task, *name, refuse_from_now=is_split))
 
     def _share(self, want: Want, turn: Turn, choice: Choice) -> Choice:
         assert want.builtin
-        partition, shares = choice.partition, {turn.rank: choice.given}
+        partition = choice.partition
+        shares = {turn.rank: choice.given}
         if want.builtin.ranks > 1:
             shares = dict(enumerate(want.builtin.split(partition, choice.given)))
             self._store.record(ch.Mark(partition.name, want.task, partition.ids[choice.given].tobytes(), DEALT))
         for rank, slots in shares.items():
             if len(slots):
-                self._store.record(
-                    ch.Remember(partition.name, want.task, rank, turn.batch, partition.ids[slots].tobytes())
-                )
-        if not len(mine := shares[turn.rank]):
+                ids = partition.ids[slots].tobytes()
+                self._store.record(ch.RememberBatch(partition.name, want.task, rank, turn.batch, ids))
+        mine = shares[turn.rank]
+        if not len(mine):
             raise EndOfStream(f"the last rows of {partition.name!r} went to other ranks")
         return Choice(partition, mine, mine)
 
+    # Granting
+
     def grant(
-        self, choice: Choice, task: str, fields: Sequence[str], client: int, lease: bool, max_attempts: int | None
+        self,
+        choice: Choice,
+        task: str,
+        fields: Sequence[str],
+        client: int,
+        kind: ch.GrantKind | None,
+        max_attempts: int = 0,
+        batch: BatchName | None = None,
     ) -> Granted:
-        store, partition = self._store, choice.partition
+        """With no kind, the rows count as consumed at once."""
+        store = self._store
+        partition = choice.partition
         rows = describe_rows(store, partition, choice.given, fields)
-        rows.tags = partition.tags[choice.given].tolist()
-        if not any(rows.tags):
-            rows.tags = None
+        tags = partition.tags[choice.given].tolist()
+        if any(tags):
+            rows.tags = tags
         ids = partition.ids[choice.consumed].tobytes()
         self._counters["rows_taken"] += len(choice.given)
-        if lease:
-            rows.lease = store.books.next_lease
-            store.record(ch.Lease(client, partition.name, task, ids, max_attempts, store.now))
-            return Granted(rows, m.Settle(rows.lease, "untried"))
-        rows.receipt = task in store.policy(partition.name).clear_when_consumed_by
-        store.record(ch.Mark(partition.name, task, ids, TAKEN if rows.receipt else CONSUMED))
-        return Granted(rows, ch.Mark(partition.name, task, ids, FRESH))
-
-    def undo(self, undo: ch.Mark | m.Settle) -> None:
-        if isinstance(undo, m.Settle):
-            self.release(undo)
+        grant_id = store.books.next_grant
+        if kind is not None:
+            rows.lease = grant_id
+        elif task in store.policy(partition.name).clear_when_consumed_by:
+            kind = "receipt"
+            rows.receipt = grant_id
         else:
-            self._move(undo.partition, undo.task, undo.ids, (TAKEN, CONSUMED), FRESH)
-
-    def finish(self, notice: m.Finish) -> None:
-        self._move(notice.rows.partition, notice.task, notice.rows.ids or b"", (TAKEN,), CONSUMED)
-
-    def _move(self, name: str, task: str, ids: bytes, old: tuple[int, ...], new: int) -> None:
-        if partition := self._store.partitions.get(name):
-            slots = partition.surviving(ids)
-            if len(slots := slots[np.isin(partition.task(task).state[slots], old)]):
-                self._store.record(ch.Mark(name, task, partition.ids[slots].tobytes(), new))
-
-    def release(self, notice: m.Settle) -> None:
-        if notice.lease in self._store.books.leases:
-            self._store.record(notice)
-
-    def settle(self, request: m.Settle) -> None:
-        lease = self._store.books.leases.get(request.lease)
-        if lease is None:
-            raise LeaseLost("the lease ended before it was acknowledged: its rows are handed out again")
-        partition = self._store.partitions.get(lease.partition)
-        # A plan's step is rightly leased twice when processes share a rank, and reset when another rank ends first.
-        if partition and lease.max_attempts is not None:
-            states = partition.task(lease.task).state[partition.surviving(lease.ids)]
-            if (states != request.lease).any():
-                self._store.record(m.Settle(request.lease, "untried"))
-                raise LeaseLost(f"rows of {lease.partition!r} leased to {lease.task!r} were handed out again meanwhile")
-        self._store.record(request)
+            store.record(ch.Mark(partition.name, task, ids, CONSUMED))
+            return Granted(rows, ch.Mark(partition.name, task, ids, FRESH))
+        store.record(ch.Grant(kind, client, partition.name, task, ids, store.now, max_attempts, batch, list(fields)))
+        return Granted(rows, m.Settle(grant_id, "untried"))
 
     def reset(self, request: m.Reset) -> None:
         if request.partition in self._store.partitions:

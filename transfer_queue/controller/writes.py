@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from transfer_queue.controller.partition import Partition
+from transfer_queue.controller.partition import (
+    ROW_OVERHEAD,
+    Partition,
+    key_memory,
+    large_tag_bytes,
+    tag_memory,
+    tag_sizes,
+)
 from transfer_queue.errors import InvalidRequest, StorageKeyNotFoundError, some
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
@@ -26,7 +33,22 @@ class Write:
     columns: dict[str, tuple[Ints | None, Ints]]  # which of the rows get the field (None for all), and their cells
     gets_field: Bools | slice
     tags: list[m.Tag] | None
+    tag_sizes: list[int]
     live: dict[int, int]
+
+    @property
+    def large_tag_bytes(self) -> int:
+        return large_tag_bytes(self.tag_sizes)
+
+    @property
+    def memory(self) -> int:
+        """At most about this much is added to the controller's memory."""
+        total = self.new_rows * ROW_OVERHEAD + tag_memory(self.tag_sizes)
+        if self.new_keys:
+            total += key_memory(list(filter(None, self.new_keys)))
+        for _, cells in self.columns.values():
+            total += cells.nbytes
+        return total
 
 
 def prepare(partitions: dict[str, Partition], commit: m.Commit) -> list[Write]:
@@ -46,6 +68,8 @@ def missing_rows(rows: m.Selection, found: Bools) -> StorageKeyNotFoundError:
 def _prepare(partition: Partition, put: m.Put, extents: list[m.Stored]) -> Write:
     rows, tags = put.rows, put.tags
     slots, found = _resolve(partition, put)
+    if any(packed.rows > put.count for packed in put.columns.values()):
+        raise InvalidRequest(f"a put's fields must each have {put.count} rows")
     columns = {field: c.unpack(packed) for field, packed in put.columns.items()}
     if any(len(cells) != put.count for cells in columns.values()) or (tags is not None and len(tags) != put.count):
         raise InvalidRequest(f"a put's fields and tags must each have {put.count} rows")
@@ -72,7 +96,9 @@ def _prepare(partition: Partition, put: m.Put, extents: list[m.Stored]) -> Write
         new_keys = [key for key, there in zip(_key_of_each_row(put), found.tolist()) if not there]
     new_rows = len(slots) - int(np.count_nonzero(found))
     live = _referred([cells for _, cells in written.values()], extents)
-    return Write(rows.partition, slots, ~found, new_rows, new_keys, written, gets_field, tags, live)
+    return Write(
+        rows.partition, slots, ~found, new_rows, new_keys, written, gets_field, tags, tag_sizes(tags or ()), live
+    )
 
 
 def _resolve(partition: Partition, put: m.Put) -> tuple[Ints, Bools]:

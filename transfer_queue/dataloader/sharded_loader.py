@@ -9,14 +9,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, Literal
 
 from tensordict import TensorDict
 
-from transfer_queue.client.api import AsyncTransferQueueClient, Lease, as_fields
+from transfer_queue.client.api import AsyncTransferQueueClient, Lease, as_batch_size, as_fields
 from transfer_queue.client.connection import as_name, as_names
-from transfer_queue.client.steps import Op, run
+from transfer_queue.client.steps import Bell, Op, run
 from transfer_queue.dataloader.streaming_dataset import warn_of_rows_left_out
 from transfer_queue.errors import EndOfStream, InvalidRequest, StorageKeyNotFoundError, TimedOut
 from transfer_queue.interface import get_client
@@ -67,7 +66,7 @@ class ShardedLoader:
             as_name(task_name, "task_name"),
             names,
             as_fields(data_fields),
-            at_least(1, "batch_size", batch_size),
+            as_batch_size(batch_size),
             world,
             None if shares is None else list(map(float, shares)),
             tail == "pad",
@@ -160,10 +159,12 @@ class ShardedLoader:
 
     def _leases(self, plan: int, step: int) -> Generator[Lease, None, None]:
         client = self._client or get_client()
-        timeout = client.connection.open(self._timeout)[1]
+        timeout = run(client.connection.open(self._timeout))[1].seconds
 
         def fetch(step: int) -> Op[Lease]:
-            return client.lease(m.TakeShard(self._sharding.task, plan, self._rank, step), timeout, **self._options)
+            access, deadline = yield from client.connection.open(timeout)
+            take = m.TakeShard(self._sharding.task, plan, self._rank, step)
+            return (yield from client.lease(access, take, deadline, **self._options))
 
         while not self._prefetch:
             yield run(fetch(step))
@@ -193,12 +194,13 @@ def _repeat(earlier: tuple[TensorDict, BatchMeta] | None, empty: BatchMeta) -> t
 def _ahead(fetches: Iterator[Op[Lease]], depth: int) -> Generator[Lease, None, None]:
     """Runs the fetches in order on another thread, at most `depth` ahead. Closing gives back what was not taken."""
     results: queue.SimpleQueue[Lease | BaseException] = queue.SimpleQueue()
-    room, stop = threading.Semaphore(depth), Future[None]()
+    room = threading.Semaphore(depth)
+    stop = Bell()
 
     def fetch() -> None:
         try:
-            while room.acquire() and not stop.done():
-                results.put(run(next(fetches), lambda: not stop.done(), stop))
+            while room.acquire() and not stop.has_rung:
+                results.put(run(next(fetches), stop))
         except BaseException as error:  # noqa: BLE001 - raised in the consumer
             results.put(error)
 
@@ -210,7 +212,7 @@ def _ahead(fetches: Iterator[Op[Lease]], depth: int) -> Generator[Lease, None, N
             yield result
         raise result
     finally:
-        stop.set_result(None)
+        stop.ring()
         room.release()
         if not sys.is_finalizing() and thread is not threading.current_thread():
             thread.join()

@@ -48,7 +48,9 @@ class BuiltinSampler(BaseSampler):
         return Oldest(rows)
 
     def turn(self, config: Mapping[str, Any]) -> Turn | None:
-        return None
+        if config.get("dp_rank") is None or config.get("batch_index") is None:
+            return None
+        return _turn(config)
 
     def split(self, rows: Rows, slots: Ints) -> list[Ints]:
         return [slots]
@@ -122,7 +124,10 @@ class _ListedRows:
 
 
 class SequentialSampler(BuiltinSampler):
-    """Oldest first."""
+    """Oldest first. Every take gets new rows, whatever its `dp_rank` and `batch_index`."""
+
+    def turn(self, config: Mapping[str, Any]) -> Turn | None:
+        return None
 
 
 class RankAwareSampler(BuiltinSampler):
@@ -152,9 +157,6 @@ class GRPOGroupNSampler(BuiltinSampler):
         if self.group_by is not None:
             return pickers.TaggedGroups(rows, self.group_size, self.group_by)
         return pickers.OrderedGroups(rows, self.group_size) if self.group_size > 1 else Oldest(rows)
-
-    def turn(self, config: Mapping[str, Any]) -> Turn | None:
-        return None if config.get("dp_rank") is None or config.get("batch_index") is None else _turn(config)
 
     def _entry(self, rows: list[int]) -> Any:
         return rows, list(rows)

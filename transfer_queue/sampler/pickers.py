@@ -69,9 +69,17 @@ class SlotSet:
 class Oldest:
     """Oldest first; the base of the other pickers."""
 
+    _MASKS = 1
+    _BYTES_PER_READY_ROW = 0
+
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self.ready = SlotSet()
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the index takes."""
+        return self.ready.mask.nbytes * self._MASKS + self.ready.count * self._BYTES_PER_READY_ROW
 
     def update(self, slots: Ints, ready: Bools) -> None:
         self.ready.assign(slots, ready)
@@ -89,6 +97,9 @@ class Oldest:
         """The marked rows, and those that can't go without them."""
         return marked
 
+    def shares_a_group(self, slot: int, others: Ints) -> bool:
+        return False
+
     def stranded(self) -> Ints:
         """Ready rows whose group is not whole."""
         return NOTHING
@@ -99,6 +110,8 @@ class Oldest:
 
 class OrderedGroups(Oldest):
     """A group is the rows added as numbers k·n … k·n+n-1."""
+
+    _MASKS = 2
 
     def __init__(self, rows: Rows, size: int) -> None:
         super().__init__(rows)
@@ -124,6 +137,10 @@ class OrderedGroups(Oldest):
         groups = self.rows.ordinals[: len(marked)] // self._size
         return np.isin(groups, groups[marked])
 
+    def shares_a_group(self, slot: int, others: Ints) -> bool:
+        ordinals = self.rows.ordinals
+        return bool((ordinals[others] // self._size == ordinals[slot] // self._size).any())
+
     def stranded(self) -> Ints:
         slots = self.ready.mask.nonzero()[0]
         return slots[~self._whole.mask[slots]]
@@ -134,6 +151,8 @@ class OrderedGroups(Oldest):
 
 class TaggedGroups(Oldest):
     """A group is `size` rows with one value of a tag. Groups go in the order in which they became whole."""
+
+    _BYTES_PER_READY_ROW = 200
 
     def __init__(self, rows: Rows, size: int, key: str) -> None:
         super().__init__(rows)
@@ -185,6 +204,10 @@ class TaggedGroups(Oldest):
         in_group: Bools = np.fromiter(map(groups.__contains__, self._labels(np.arange(len(marked)))), bool)
         return marked | in_group
 
+    def shares_a_group(self, slot: int, others: Ints) -> bool:
+        (group,) = self._labels(np.array([slot]))
+        return group is not None and group in self._labels(others)
+
     def stranded(self) -> Ints:
         return np.setdiff1d(self.ready.mask.nonzero()[0], self._best(self._available), assume_unique=True)
 
@@ -200,6 +223,8 @@ class TaggedGroups(Oldest):
 
 class Highest(Oldest):
     """The highest value of a tag first, then oldest; rows without a number there go last."""
+
+    _BYTES_PER_READY_ROW = 200
 
     def __init__(self, rows: Rows, key: str) -> None:
         super().__init__(rows)

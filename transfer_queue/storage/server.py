@@ -1,5 +1,6 @@
 """A unit's server: ZMQ and plain streams for its clients, and a lifeline to the controller."""
 
+import contextlib
 import itertools
 import os
 import secrets
@@ -14,7 +15,7 @@ import msgspec
 import numpy as np
 import zmq
 
-from transfer_queue.errors import InvalidRequest, Refused, TransferQueueError
+from transfer_queue.errors import InvalidRequest, TransferQueueError
 from transfer_queue.storage.shelf import Shelf, Slot, UnitSettings
 from transfer_queue.wire import cells as c
 from transfer_queue.wire import messages as m
@@ -23,11 +24,15 @@ from transfer_queue.wire.home import Home
 from transfer_queue.wire.info import Endpoint
 from transfer_queue.wire.limits import EXTENT_BYTES, FRAME_BYTES, MAX_UNIT_MESSAGE
 from transfer_queue.wire.recycling import keep_heap_warm
-from transfer_queue.wire.server import BACKLOG, SNDMORE, Malformed, Peer, Server, decode, listen_tcp
+from transfer_queue.wire.router import SNDMORE, Router
+from transfer_queue.wire.server import BACKLOG, Malformed, Peer, Server, decode, listen_tcp
 from transfer_queue.wire.stream import Stream, framed
+from transfer_queue.wire.threads import supervised
 from transfer_queue.wire.values import encode
 
 _TRIM_SECONDS = 2.0
+_SENT_POLL_SECONDS = 0.05
+_QUESTION_SECONDS = 0.4  # between lists of unconfirmed extents: a little less than a heartbeat
 _CONTROLLER_SECONDS = 30.0
 _MOST_UNCONFIRMED = 100_000
 
@@ -52,6 +57,7 @@ class UnitServer(Server):
         self._next_trim = 0.0
         self._controller: Endpoint | None = None
         self._stopped = threading.Event()
+        self._heartbeat_error: BaseException | None = None
 
         local, listeners = f"transfer-queue-{secrets.token_hex(16)}", [listen_tcp(host)]
         if sys.platform == "linux":
@@ -59,9 +65,10 @@ class UnitServer(Server):
             listeners[1].bind("\0" + local)
             listeners[1].listen(BACKLOG)
         # A new token for each start, so that nothing meant for an earlier one is accepted.
-        super().__init__(host, 0, secrets.token_hex(32), listeners, MAX_UNIT_MESSAGE, home.log)
+        super().__init__(secrets.token_hex(32), listeners, MAX_UNIT_MESSAGE, home.log)
+        self._router = Router(host, self, self._on_request)
         self.endpoint = Endpoint(
-            settings.name, host, self.port, listeners[0].getsockname()[1], self.token, os.getpid(), local
+            settings.name, host, self._router.port, listeners[0].getsockname()[1], self.token, os.getpid(), local
         )
         self._info = m.UnitInfo(
             self.endpoint, settings.budget, settings.high_water, settings.row_limit, bool(shelf.disk)
@@ -75,33 +82,34 @@ class UnitServer(Server):
             if self._controller is None:
                 self._controller = controller
                 self._home.save("controller", controller)
-                threading.Thread(target=self._stay_joined, args=(controller,), name="tq-lifeline", daemon=True).start()
+                supervised("tq-heartbeat", lambda: self._stay_joined(controller), self._on_heartbeat_crash)
             elif self._controller.token != controller.token:
                 raise InvalidRequest(f"{self.endpoint!r} already serves another controller, {self._controller!r}")
 
     def stop(self) -> None:
         self._stopped.set()
         super().stop()
+        self._router.close()
         with self._lock:
             self._shelf.close()
 
     # ZMQ
 
-    def on_request(self, route: bytes, header: bytes) -> None:
+    def _on_request(self, route: bytes, header: bytes) -> None:
         request = decode(_remote_requests, header)
         if not isinstance(request, m.Read):
-            return self.reply(route, self._respond(request))
+            return self._router.reply(route, self._respond(request))
         try:
             self._read(route, request)
         except OSError as error:
-            self.reply(route, self._failure(error))
+            self._router.reply(route, self._failure(error))
 
     def _respond(self, request: m.Stash | m.Fetch | m.Write | m.Join | m.ReadLog | m.Ping) -> bytes:
         try:
             match request:
                 case m.Stash():
                     with self._lock:
-                        return _answer(self._shelf.stash(request.key, request.data, request.reserve))
+                        return _answer(self._shelf.stash(request.key, request.data, request.limit))
                 case m.Fetch():
                     with self._lock:
                         return _answer(self._shelf.fetch(request.ranges))
@@ -122,16 +130,18 @@ class UnitServer(Server):
 
     def _write(self, request: m.Write) -> bool:
         with self._lock:
+            if request.key in self._shelf:  # its writer heard nothing, and has sent it again
+                return True
             self._release_sent()
-            slot = self._shelf.allocate(request.key, request.size, request.reserve)
+            slot = self._shelf.allocate(request.key, request.size, request.limit)
         if slot is None:
             return False
         at, end = slot.start, slot.start + slot.size
-        while at < end and self.has_more():
-            at += self.router.recv_into(self._shelf.memory[at:end])  # the frame's size, even if it didn't fit
+        while at < end and self._router.has_more():
+            at += self._router.socket.recv_into(self._shelf.memory[at:end])  # the frame's size, even if it didn't fit
         with self._lock:
             self._shelf.release([slot])
-            if at != end or self.has_more():
+            if at != end or self._router.has_more():
                 self._shelf.free([request.key])
                 raise Malformed("an extent's frames don't add up to its size")
         return True
@@ -140,20 +150,20 @@ class UnitServer(Server):
         with self._lock:
             slots = self._shelf.pin(request.keys)
         if slots is None:
-            return self.reply(route, _answer(False))
+            return self._router.reply(route, _answer(False))
         sent = None
         try:
             data, in_arena = self._gather(slots, request)
-            self.reply(route, _answer(True), more=True)
+            self._router.reply(route, _answer(True), more=True)
             if len(data) < LARGE:
-                self.router.send(data)
+                self._router.socket.send(data)
             else:
                 frames = [
                     zmq.Frame(data[at : at + FRAME_BYTES], track=in_arena) for at in range(0, len(data), FRAME_BYTES)
                 ]
                 sent = zmq.MessageTracker(*frames) if in_arena else None
                 for frame in frames:
-                    self.router.send(frame, 0 if frame is frames[-1] else SNDMORE, copy=False)
+                    self._router.socket.send(frame, 0 if frame is frames[-1] else SNDMORE, copy=False)
         finally:
             with self._lock:
                 if sent is None:
@@ -205,7 +215,7 @@ class UnitServer(Server):
                     return self._send_arena(peer)
                 case m.Allocate():
                     self._release_sent()
-                    slot = self._shelf.allocate(request.key, request.size, request.reserve)
+                    slot = self._shelf.allocate(request.key, request.size, request.limit)
                     slots = None if slot is None else [slot]
                 case m.Pin():
                     slots = self._shelf.pin(request.keys)
@@ -224,50 +234,69 @@ class UnitServer(Server):
             self._shelf.release(self._pins.pop(peer, ()))
 
     def on_tick(self) -> float:
+        if self._heartbeat_error is not None:
+            raise self._heartbeat_error
+        patience = self._router.on_tick()
         if self._sending:
             with self._lock:
                 self._release_sent()
+            patience = min(patience, _SENT_POLL_SECONDS)
         if time.monotonic() > self._next_trim:
             self._next_trim = time.monotonic() + _TRIM_SECONDS
             self._home.touch()
             with self._lock:
                 self._shelf.trim()
-        return 0.05 if self._sending else _TRIM_SECONDS
+        if self._shelf.is_repacking:
+            with self._lock:
+                self._shelf.repack_some()
+            return 0.0
+        return min(patience, _TRIM_SECONDS)
 
     # The controller
+
+    def _on_heartbeat_crash(self, error: BaseException) -> None:
+        """A unit with no heartbeat is of no use, so the server fails with it."""
+        self._heartbeat_error = error
 
     def _stay_joined(self, controller: Endpoint) -> None:
         while not self._stopped.is_set():
             try:
-                stream = Stream(controller.stream_address, timeout=2.0)
-                try:
-                    stream.socket.settimeout(_CONTROLLER_SECONDS)
-                    stream.greet(controller.token)
-                    stream.expect_admission(stream.receive(), controller)
-                    self.log.info("joined %r", controller)
-                    self._follow_orders(stream)
-                finally:
-                    stream.close()
-            except (OSError, Refused):
-                if self._on_orphaned and not self._stopped.is_set():
-                    self._on_orphaned()
-                self._stopped.wait(0.1)
+                self._join_once(controller)
+            except Exception:  # such as a MemoryError. Ending would lose the extents, so it tries again.
+                self.log.exception("the heartbeat failed")
+                self._stopped.wait(1.0)
+
+    def _join_once(self, controller: Endpoint) -> None:
+        try:
+            with contextlib.closing(Stream(controller.stream_address, timeout=2.0)) as stream:
+                stream.socket.settimeout(_CONTROLLER_SECONDS)
+                stream.greet(controller.token)
+                stream.expect_admission(stream.receive(), controller)
+                self.log.info("joined %r", controller)
+                self._follow_orders(stream)
+        except OSError:
+            if self._on_orphaned and not self._stopped.is_set():
+                self._on_orphaned()
+            self._stopped.wait(0.1)
 
     def _follow_orders(self, stream: Stream) -> None:
-        shelf, next_question = self._shelf, 0.0
+        shelf = self._shelf
+        next_question = 0.0
         while not self._stopped.is_set():
             with self._lock:
                 spilled = shelf.disk.used if shelf.disk else 0
                 report = m.Report(self._info, shelf.arena.used, shelf.arena.resident, spilled, self.refused)
+                report.spill_room = shelf.spill_room()
                 if time.monotonic() > next_question:
-                    next_question = time.monotonic() + 0.5
+                    next_question = time.monotonic() + _QUESTION_SECONDS
                     report.unconfirmed = list(itertools.islice(shelf.unconfirmed, _MOST_UNCONFIRMED))
             stream.send(encode(report))
             orders = _decode_orders(stream.receive())
             with self._lock:
                 if self._stopped.is_set():
                     return
-                shelf.arena.capacity = orders.capacity
+                if orders.limits:
+                    shelf.set_limits(orders.limits)
                 shelf.free(orders.free)
                 shelf.unconfirmed.difference_update(orders.confirmed)
                 if orders.start_over:

@@ -14,11 +14,20 @@ from msgspec import Struct
 
 from transfer_queue.errors import ConfigError, InvalidRequest
 from transfer_queue.storage import libc
-from transfer_queue.storage.space import Space
+from transfer_queue.storage.space import PAGE, Space
 from transfer_queue.wire.buffers import allocate
-from transfer_queue.wire.limits import usable_bytes
+from transfer_queue.wire.limits import EXTENT_BYTES
+from transfer_queue.wire.messages import UnitLimits
 
 _MAX_SPILL = 1 << 42
+# Spilling leaves a tenth of the disk free, within these bounds: the controller's journal may be on it too.
+_LEAST_DISK_LEFT = 8 << 20
+_MOST_DISK_LEFT = 4 << 30
+
+# Small extents share pages, so a few survivors can keep many in use. Those up to this size are packed together again.
+_REPACKED_BYTES = 16 * PAGE
+_WASTE_WORTH_REPACKING = 64 * PAGE
+_REPACKED_AT_ONCE = 200  # a few milliseconds' work
 
 
 class UnitSettings(Struct):
@@ -50,15 +59,27 @@ class Shelf:
         self.memory = memoryview(mmap.mmap(self.arena.descriptor, self.arena.size))
         self.disk = _spill_space(settings.spill_path) if settings.spill_path else None
         self.unconfirmed: set[int] = set()
+        self._open_limit = 0  # until the controller says
         self._slots: dict[int, Slot] = {}
+        self._to_repack: list[Slot] = []  # highest address first
+        self._least_waste = 0  # since the last repacking began
         # What to spill, oldest first: extents at or over the threshold, then the others.
         self._in_memory: tuple[OrderedDict[int, Slot], ...] = (OrderedDict(), OrderedDict())
 
-    def allocate(self, key: int, size: int, reserve: float) -> Slot | None:
-        """A pinned slot, or None if the unit is full."""
+    def __contains__(self, key: int) -> bool:
+        return key in self._slots
+
+    def set_limits(self, limits: UnitLimits) -> None:
+        self.arena.capacity = limits.capacity
+        self._open_limit = limits.open_limit
+
+    def allocate(self, key: int, size: int, limit: int) -> Slot | None:
+        """A pinned slot, or None if the unit is full. `limit` is that of the writer's ticket, or 0."""
         if key in self._slots:
             self.free([key])
-        limit = usable_bytes(self.arena.capacity, self.settings.high_water, 1 if self.disk else reserve)
+        limit = min(limit or self._open_limit, self.arena.capacity)
+        if size > limit:  # spilling would not help
+            return None
         while (start := self.arena.allocate(size, limit)) is None:
             if not self._spill_one():
                 return None
@@ -68,8 +89,10 @@ class Shelf:
             self._queue(slot)[key] = slot
         return slot
 
-    def stash(self, key: int, data: bytes, reserve: float) -> bool:
-        if (slot := self.allocate(key, len(data), reserve)) is not None:
+    def stash(self, key: int, data: bytes, limit: int) -> bool:
+        if key in self._slots:  # its writer heard nothing, and has sent it again
+            return True
+        if (slot := self.allocate(key, len(data), limit)) is not None:
             self.memory[slot.start : slot.start + slot.size] = data
             self.release([slot])
         return slot is not None
@@ -125,6 +148,48 @@ class Shelf:
         self.arena.trim(time.monotonic() - self.settings.keep_warm * within_share)
         if self.disk:
             self.disk.trim(time.monotonic())
+        self._start_repacking_if_due()
+
+    @property
+    def is_repacking(self) -> bool:
+        return bool(self._to_repack)
+
+    def _start_repacking_if_due(self) -> None:
+        waste = self.arena.used - self.arena.allocated
+        self._least_waste = min(self._least_waste, waste)
+        # Some waste can't be mended, such as the ends of large extents. So it must also have grown since last time.
+        worth_it = max(_WASTE_WORTH_REPACKING, self.arena.allocated // 8, 2 * self._least_waste)
+        if waste > worth_it and not self.is_repacking:
+            small = [slot for slot in self._slots.values() if slot.size <= _REPACKED_BYTES and not slot.spilled]
+            self._to_repack = sorted(small, key=lambda slot: -slot.start)
+            self._least_waste = waste
+
+    def repack_some(self) -> None:
+        """Slides small extents down into the lowest holes. Clients know an extent by its key, so none can tell."""
+        now = time.monotonic()
+        for _ in range(min(_REPACKED_AT_ONCE, len(self._to_repack))):
+            slot = self._to_repack.pop()
+            if slot.pins or slot.freed or slot.spilled:
+                continue
+            start = self.arena.allocate(slot.size, limit=self.arena.size)
+            if start is None:
+                continue
+            if start < slot.start:
+                self.memory[start : start + slot.size] = self.memory[slot.start : slot.start + slot.size]
+                self.arena.free(slot.start, slot.size, now)
+                slot.start = start
+            else:
+                self.arena.free(start, slot.size, now)
+
+    def spill_room(self) -> int:
+        """How many more bytes may be spilled; 0 if not even one full extent."""
+        if self.disk is None:
+            return 0
+        disk = os.fstatvfs(self.disk.descriptor)
+        kept_free = min(max(disk.f_blocks * disk.f_frsize // 10, _LEAST_DISK_LEFT), _MOST_DISK_LEFT)
+        reusable = self.disk.resident - self.disk.used
+        room = min(disk.f_bavail * disk.f_frsize - kept_free + reusable, self.disk.capacity - self.disk.used)
+        return room if room >= EXTENT_BYTES else 0
 
     def close(self) -> None:
         os.close(self.arena.descriptor)
@@ -141,7 +206,7 @@ class Shelf:
 
     def _spill_one(self) -> bool:
         victims = ((key, slot) for queue in self._in_memory for key, slot in queue.items() if not slot.pins)
-        if self.disk is None or (victim := next(victims, None)) is None:
+        if self.disk is None or not self.spill_room() or (victim := next(victims, None)) is None:
             return False
         key, slot = victim
         if (start := self.disk.allocate(slot.size, self.disk.capacity)) is None:

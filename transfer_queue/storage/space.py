@@ -57,7 +57,9 @@ class Space:
         # Addresses are free, so there are spare ones: holes between extents must not make the space look full.
         self.size = (2 * capacity // PAGE + 1) * PAGE
         os.ftruncate(descriptor, self.size)
-        self.used = self.resident = 0
+        self.allocated = 0  # bytes handed out
+        self.used = 0  # bytes of the pages that those lie in
+        self.resident = 0  # and of the free pages that are kept warm
         self._free = FreeList(self.size)
         # A byte or a number per page. These are not numpy arrays, whose fixed costs would double a small write's.
         self._users, self._is_resident, self._freed_at = bytearray(), bytearray(), array("I")
@@ -67,6 +69,7 @@ class Space:
         start = self._free.take(_aligned(size)) if self.used + size <= limit else None
         if start is None:
             return None
+        self.allocated += _aligned(size)
         pages = _pages(start, size)
         if (short := pages.stop - len(self._users)) > 0:
             self._users += bytes(short)
@@ -92,6 +95,7 @@ class Space:
         self._users[pages] = self._users[pages].translate(_ONE_FEWER)
         self.used -= self._users.count(0, pages.start, pages.stop) * PAGE
         self._freed_at[pages] = array("I", [int(now)]) * (pages.stop - pages.start)
+        self.allocated -= _aligned(size)
         self._free.give(start, _aligned(size))
 
     def trim(self, freed_before: float) -> None:

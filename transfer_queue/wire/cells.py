@@ -103,11 +103,46 @@ def repeated(cell: Ints, rows: int) -> Ints:
     return cells
 
 
-def unpack(cells: Cells) -> Ints:
+def pack_sparse(cells: Ints, positions: Ints, rows: int, varying: int = 0) -> Cells:
+    """A column of this many rows, of which only those at these positions have a cell."""
+    return Cells(cells.tobytes(), cells.shape[1], varying, positions=positions.tobytes(), rows=rows)
+
+
+def lines_of(cells: Cells) -> Ints:
+    """The cells that a column holds, without saying whose they are."""
     if not SHAPE <= cells.width <= SHAPE + MAX_RANK or len(cells.data) % (8 * cells.width):
         raise InvalidRequest("a column's description is malformed")
     matrix = np.frombuffer(cells.data, np.int64).reshape(-1, cells.width)
     return repeated(matrix[:1], cells.repeat) if cells.repeat and len(matrix) else matrix
+
+
+def unpack(cells: Cells) -> Ints:
+    """A line for every row; zeros for one that lacks the field."""
+    if cells.positions is None:
+        return lines_of(cells)
+    positions, lines = unpack_present(cells)
+    matrix = np.zeros((cells.rows, cells.width), np.int64)
+    matrix[positions] = lines
+    return matrix
+
+
+def unpack_present(cells: Cells) -> tuple[Ints, Ints]:
+    """The positions of the rows that have the field, and their cells."""
+    lines = lines_of(cells)
+    if cells.positions is None:
+        positions = lines[:, KIND].nonzero()[0]
+        return positions, lines[positions]
+    positions = ints(cells.positions)
+    if len(positions) != len(lines) or not ascending(positions, cells.rows) or not lines[:, KIND].all():
+        raise InvalidRequest("a column's description is malformed")
+    return positions, lines
+
+
+def ascending(values: Ints, limit: int) -> bool:
+    """Whether each value is above the one before it, and all are from 0 up to the limit."""
+    if not len(values):
+        return True
+    return bool(values[0] >= 0 and values[-1] < limit and (values[1:] > values[:-1]).all())
 
 
 def ints(data: bytes) -> Ints:

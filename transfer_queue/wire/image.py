@@ -1,6 +1,7 @@
 """The store's contents at one instant: the body of a checkpoint, and of the controller's snapshots.
 
-These structs are a stored format. They are written with field names; add only fields that have a default.
+These structs are a stored format. They are written with field names. Any change to them needs a new version of
+checkpoints, and a migration such as `image_v1`.
 """
 
 from msgspec import Struct
@@ -15,16 +16,24 @@ class Policy(Struct):
     clear_when_consumed_by: list[str] = []
 
 
+class PackedTable(Struct):
+    values: bytes
+    positions: bytes | None = None  # int64: the rows that have a value other than zero; None if all have one listed
+
+
 class TaskImage(Struct):
-    state: bytes  # int64 per row
-    attempts: bytes  # int32 per row
+    state: PackedTable  # uint8
+    grant: PackedTable  # int64
+    attempts: PackedTable  # int32
     fields: list[str]
-    replays: list[tuple[int, int, bytes]]  # rank, batch index, row ids
-    forgotten: dict[int, int]
+    batches: list[tuple[int, int, bytes]]  # rank, batch index, row ids
+    returned: list[tuple[int, int]]  # rank, batch index
+    forgotten: dict[int, int]  # by rank, a batch index
 
 
 class PartitionImage(Struct):
     added: int
+    next_ordinal: int
     ids: bytes
     ordinals: bytes
     born: bytes  # float64 per row
@@ -50,10 +59,16 @@ class Plan(Struct):
         return self.first + len(self.deals)
 
 
+class SamplerImage(Struct):
+    task: str | None  # None for the sampler of all other tasks
+    state: bytes  # a pickle, without the batches that follow
+    batches: dict[str, dict[int, bytes]] = {}  # by the place of a rank's dict in the state, and by index: pickles
+
+
 class Image(Struct):
     time: float
     next_row: int
     partitions: dict[str, PartitionImage]
     policies: dict[str, Policy]
     plans: dict[str, Plan]
-    sampler_states: list[tuple[str | None, bytes]]  # by task; pickles, of users' own samplers only
+    samplers: list[SamplerImage]  # users' own samplers only

@@ -8,8 +8,8 @@ import msgspec
 class Endpoint(msgspec.Struct, frozen=True):
     name: str
     host: str
-    port: int  # ZMQ
-    stream: int  # plain TCP, for lifelines and small requests
+    port: int  # a unit's ZMQ socket; the controller has none, and repeats `stream` here
+    stream: int  # plain TCP
     token: str
     pid: int
     local: str = ""  # a unit's abstract unix socket

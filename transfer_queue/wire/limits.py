@@ -1,6 +1,6 @@
 """The protocol's version and its limits."""
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 EXTENT_BITS = 22
 EXTENT_BYTES = 1 << EXTENT_BITS
@@ -16,11 +16,9 @@ MAX_TAG_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_FIELDS = 4096
 MAX_RANK = 64
-MAX_RESERVED_ROWS = 1 << 24
+MAX_PUT_ROWS = 1 << 24
+MAX_BATCH_SIZE = 1 << 31
+MAX_COUNT = 1 << 62  # a limit or a size above this means the same as this
 MAX_CONTROLLER_MESSAGE = 1 << 30
-MAX_UNIT_MESSAGE = 4 * EXTENT_BYTES
-
-
-def usable_bytes(capacity: int, high_water: float, reserve: float) -> int:
-    """How full a unit may be after a write that may use this share of the memory above the high-water mark."""
-    return int(capacity * (high_water + (1 - high_water) * reserve))
+# Until it has seen a peer's token, ZMQ buffers a frame of this size for it too.
+MAX_UNIT_MESSAGE = FRAME_BYTES

@@ -6,13 +6,21 @@ from msgspec import Meta, Raw, Struct
 
 from transfer_queue import errors
 from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import EXTENT_BYTES, INLINE_BYTES, MAX_FIELDS, MAX_NAME_LENGTH, MAX_RESERVED_ROWS
+from transfer_queue.wire.limits import (
+    EXTENT_BYTES,
+    INLINE_BYTES,
+    MAX_BATCH_SIZE,
+    MAX_COUNT,
+    MAX_FIELDS,
+    MAX_NAME_LENGTH,
+    MAX_PUT_ROWS,
+)
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
-Count = Annotated[int, Meta(ge=0, le=1 << 62)]
-Positive = Annotated[int, Meta(ge=1, le=1 << 31)]
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+Positive = Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)]
 ExtentSize = Annotated[int, Meta(ge=1, le=EXTENT_BYTES)]
-Reserve = Annotated[float, Meta(ge=0, le=1)]  # the share of the memory above the high-water mark that a write may use
+Copy = tuple[Count, Count]  # an extent's key, and the serial of a unit that holds it
 Tag = dict[Any, Any]
 
 
@@ -54,7 +62,10 @@ class Cells(Part):
     data: bytes
     width: int
     varying: int = 0  # in replies: a bit for each axis that varies over the partition's whole column
-    repeat: Annotated[int, Meta(ge=0, le=MAX_RESERVED_ROWS)] = 0  # in puts: this many like the one cell, end to end
+    repeat: Annotated[int, Meta(ge=0, le=MAX_PUT_ROWS)] = 0  # in puts: this many like the one cell, end to end
+    # If only some rows have the field, `data` has only their cells. These say which they are, and of how many.
+    positions: bytes | None = None
+    rows: Count = 0
 
 
 class Stored(Part, gc=False):
@@ -81,7 +92,7 @@ class Rows(Part):
     keys: list[str | None] | None = None
     tags: list[Tag | None] | None = None
     lease: int | None = None
-    receipt: bool = False  # the reader must send `Finish`
+    receipt: int | None = None  # the reader must send `HasRead`
     repeated: int = 0  # how many of the last rows only fill a short step
 
 
@@ -129,7 +140,7 @@ class Put(Part):
     """Fields and tags for the selected rows, or for `count` new ones if the selection names none."""
 
     rows: Selection
-    count: Annotated[int, Meta(ge=0, le=MAX_RESERVED_ROWS)]
+    count: Annotated[int, Meta(ge=0, le=MAX_PUT_ROWS)]
     columns: Annotated[dict[Name, Cells], Meta(max_length=MAX_FIELDS)] = {}
     tags: list[Tag] | None = None
     has_key: bytes | None = None  # a byte for each row, if the keys are those of only some rows; the others are new
@@ -143,6 +154,7 @@ class Commit(Message):
     epoch: int | None = None
     wait: bool = True
     can_write_again: bool = False  # so while it waits, its extents may be dropped to make room for others
+    leases: list[int] = []  # those that its rows were handed out under
 
 
 class AwaitAdmission(Message):
@@ -154,7 +166,7 @@ class AwaitAdmission(Message):
 class Abandon(Message):
     """These extents will not be committed."""
 
-    extents: list[Stored]
+    copies: list[Copy]
 
 
 class Abort(Message):
@@ -163,20 +175,27 @@ class Abort(Message):
     seq: int
 
 
-class Finish(Message):
-    """Rows that a take gave with a receipt have been read, so they may be cleared."""
+class HasRead(Message):
+    """These fields of these rows have been read. A row under a receipt may be cleared once all its fields have."""
 
-    rows: Selection
-    task: Name
+    receipts: list[int]
+    ids: bytes
+    fields: list[Name]
+    epoch: int | None = None
 
 
 class AwaitSpace(Message):
-    """Waits until `size` bytes fit. Replies with the `Reserve` that these rows may use."""
+    """Waits until `size` bytes fit, and keeps that room for the ticket. Replies with a limit for each unit's serial."""
 
     rows: list[Selection]
     size: Count
+    ticket: int = 0  # chosen by the client, which can so return it even if no reply comes
     held: Count = 0  # bytes that the same put has written and keeps
-    reserve: Reserve = 0  # what it has tried already
+    again: bool = False  # the put had a ticket, and was turned away all the same
+
+
+class ReturnTicket(Message):
+    ticket: int
 
 
 class Locate(Message):
@@ -325,7 +344,10 @@ class Frozen(Part):
 
 
 class Thaw(Message):
+    """Releases the extents that have these keys, or the whole hold."""
+
     hold: int
+    keys: list[int] | None = None
 
 
 class Restore(Message):
@@ -391,7 +413,7 @@ Request = (
     | AwaitAdmission | NextMove | Moved | AwaitUnits | Drain | Inspect | ListClients | Shutdown | Ping
 )  # fmt: skip
 # Clean-up that nobody waits for. A notice rides on every call until one is answered, so repeats are harmless.
-Notice = Abort | Abandon | Settle | Finish | Thaw
+Notice = Abort | Abandon | Settle | HasRead | Thaw | ReturnTicket
 
 
 class Call(Message):
@@ -430,6 +452,12 @@ class Welcome(Message):
     roster: Roster
 
 
+class StillWriting(Message):
+    """Units hold these extents of the client's, and no commit has named them. It abandons those it has no use for."""
+
+    copies: list[Copy]
+
+
 class Goodbye(Message):
     """From a client, or from the controller when the deployment ends."""
 
@@ -443,10 +471,16 @@ class Report(Message):
     spilled: int = 0
     refused: int = 0
     unconfirmed: list[Count] = []  # extents that may never have been committed
+    spill_room: int = 0  # how many more bytes its disk would take
+
+
+class UnitLimits(Part):
+    capacity: int  # the unit's share of its host's budget
+    open_limit: int  # how full it may be after a write that has no ticket
 
 
 class Orders(Message):
-    capacity: int = 0  # the unit's share of its host's budget
+    limits: UnitLimits | None = None
     free: list[int] = []
     confirmed: list[int] = []
     start_over: bool = False  # the unit was given up for lost: it must drop everything and join again
@@ -460,7 +494,7 @@ class Stash(Message):
 
     key: Count
     data: Annotated[bytes, Meta(min_length=1, max_length=INLINE_BYTES)]
-    reserve: Reserve
+    limit: Count = 0  # how full the unit may then be, by the writer's ticket; 0 for the unit's open limit
 
 
 class Fetch(Message):
@@ -476,7 +510,7 @@ class Write(Message):
 
     key: Count
     size: ExtentSize
-    reserve: Reserve
+    limit: Count = 0  # how full the unit may then be, by the writer's ticket; 0 for the unit's open limit
 
 
 class Read(Message):
@@ -493,7 +527,7 @@ class Allocate(Message):
 
     key: Count
     size: ExtentSize
-    reserve: Reserve
+    limit: Count = 0  # how full the unit may then be, by the writer's ticket; 0 for the unit's open limit
 
 
 class Pin(Message):

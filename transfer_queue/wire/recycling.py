@@ -1,13 +1,15 @@
 """Large buffers that are used again once nothing refers to them: faulting pages in costs more than a copy."""
 
+import contextlib
 import functools
 import os
-import threading
 import time
 import weakref
 
 import numpy as np
 from numpy.typing import NDArray
+
+from transfer_queue.wire.threads import supervised
 
 _SMALLEST = 128 << 10
 _MOST_BYTES = 512 << 20
@@ -27,7 +29,8 @@ def allocate(size: int) -> memoryview:
         return np.empty(size, np.uint8).data
     if os.getpid() not in _swept_in:
         _swept_in.add(os.getpid())
-        threading.Thread(target=_sweep, name="tq-recycling", daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # no thread is to be had; the bounds on what is kept still hold
+            supervised("tq-recycling", _sweep, on_crash=lambda _: _swept_in.clear())  # the next call starts another
     rounded = size + -size % (1 << size.bit_length() - 4)  # up by at most an eighth, so that sizes recur
     fitting = (key for key, (_, block) in reversed(_idle.copy().items()) if len(block) == rounded)
     taken = next(filter(None, (_idle.pop(key, None) for key in fitting)), None)

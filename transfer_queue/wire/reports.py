@@ -46,6 +46,8 @@ class ControllerStatus(Struct):
     journal_bytes: int
     refused: int
     metrics_endpoint: str | None
+    memory: int = 0  # about how many bytes it spends on keys, tags, shapes and tasks
+    max_memory: int | None = None
 
 
 class ClientStatus(Struct):
@@ -133,7 +135,8 @@ class SampleStatus(Struct):
 
 
 class Cause(Struct):
-    # missing_field, missing_keys, incomplete_group, leased, filtered, lost, set_aside, too_few_rows, sampler or full
+    # missing_field, missing_keys, incomplete_group, leased, unread, filtered, lost, set_aside, too_few_rows, sampler
+    # or full
     kind: str
     sentence: str
     rows: int = 0

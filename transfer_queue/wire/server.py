@@ -1,4 +1,4 @@
-"""The loop that the controller and the units run: one thread, a ZMQ ROUTER, and plain streams."""
+"""The loop that the controller and the units run: one thread, which serves plain streams."""
 
 import contextlib
 import errno
@@ -7,7 +7,6 @@ import logging
 import resource
 import selectors
 import socket
-import struct
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,16 +14,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
-import zmq
 
-from transfer_queue.wire.info import join_address
 from transfer_queue.wire.stream import HEADER, MAX_GREETING, framed, objection, tune_tcp
+from transfer_queue.wire.threads import supervised
 
 T = TypeVar("T")
 
 GREETING_SECONDS = 10.0
 BACKLOG = 4096
-_EVENTS, _POLLIN, _RCVMORE, SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE), int(zmq.SNDMORE)
 
 
 class Malformed(Exception):
@@ -63,48 +60,21 @@ def _allow_many_descriptors() -> None:
 
 
 class Server(ABC):
-    def __init__(
-        self, host: str, port: int, token: str, listeners: list[socket.socket], max_message: int, log: logging.Logger
-    ) -> None:
+    def __init__(self, token: str, listeners: list[socket.socket], max_message: int, log: logging.Logger) -> None:
         _allow_many_descriptors()
-        self.token, self.log, self.refused = token, log, 0
+        self.token = token
+        self.log = log
+        self.refused = 0
         self._max_message = max_message
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.linger = 0
-        # The handler must exist first: without one, ZMQ admits everyone.
-        self._zap = self._context.socket(zmq.REP)
-        self._zap.bind("inproc://zeromq.zap.01")
-        self.router = self._context.socket(zmq.ROUTER)
-        self.router.plain_server = True
-        self.router.zap_domain = b"transfer_queue"
-        self.router.maxmsgsize = max_message
-        self.router.handshake_ivl = int(GREETING_SECONDS * 1000)
-        self.router.backlog = BACKLOG
-        self.router.tcp_keepalive = 1
-        self.router.ipv6 = ":" in host
-        events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        self._monitor = self.router.get_monitor_socket(events)
-        self._handshakes, self._newcomers = 0, set[int]()
-        self.router.bind(f"tcp://{join_address(host, port)}")
-        self.port = int(self.router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[Peer, float] = {}
         self._stopping = False
         self._bell, self._ringer = socket.socketpair()
-        self._watch(self._bell, lambda: None)
-        self._router_busy = True
-        self._watch(self.router.getsockopt(zmq.FD), self._serve_requests)
-        self._watch(self._zap.getsockopt(zmq.FD), self._check_tokens)
-        self._watch(self._monitor.getsockopt(zmq.FD), self._count_failed_handshakes)
+        self.watch(self._bell, lambda: None)
         for listener in listeners:
             listener.setblocking(False)
-            self._watch(listener, functools.partial(self._accept, listener))
+            self.watch(listener, functools.partial(self._accept, listener))
         self._thread: threading.Thread | None = None
-
-    @abstractmethod
-    def on_request(self, route: bytes, header: bytes) -> None:
-        """A ZMQ request. Its further frames wait in `router`."""
 
     @abstractmethod
     def on_message(self, peer: Peer, payload: bytes) -> None: ...
@@ -116,17 +86,12 @@ class Server(ABC):
     def on_tick(self) -> float:
         """Runs before each wait, and says how long that may be."""
 
-    def start(self, on_crash: Callable[[], None] = lambda: None) -> None:
-        def run() -> None:
-            try:
-                self._serve()
-            except BaseException:
-                self.log.exception("the server failed")
-                on_crash()
-                raise
+    def start(self, on_crash: Callable[[BaseException], None]) -> None:
+        def log_crash(error: BaseException) -> None:
+            self.log.error("the server failed", exc_info=error)
+            on_crash(error)
 
-        self._thread = threading.Thread(target=run, name="tq-server", daemon=True)
-        self._thread.start()
+        self._thread = supervised("tq-server", self._serve, log_crash)
 
     def stop(self) -> None:
         self._stopping = True
@@ -138,18 +103,6 @@ class Server(ABC):
                 key.fileobj.close()
         self._ringer.close()
         self._selector.close()
-        self._context.destroy()
-
-    def has_more(self) -> bool:
-        return bool(self.router.get(_RCVMORE))
-
-    def skip_frames(self) -> None:
-        while self.has_more():
-            self.router.recv(copy=False)
-
-    def reply(self, route: bytes, payload: bytes, more: bool = False) -> None:
-        self.router.send(route, SNDMORE)
-        self.router.send(payload, SNDMORE if more else 0, copy=len(payload) < 1 << 20)
 
     def send(self, peer: Peer, payload: bytes) -> None:
         if not peer.closed:
@@ -174,60 +127,19 @@ class Server(ABC):
         if self.refused & (self.refused - 1) == 0:  # a flood must not fill the log
             self.log.warning("refused %d so far; the last: %.200r", self.refused, str(reason))
 
-    def _watch(self, source: socket.socket | int | bytes, action: Callable[[], None]) -> None:
-        assert not isinstance(source, bytes)
+    def watch(self, source: socket.socket | int, action: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
 
     def _serve(self) -> None:
-        # ZMQ's descriptors signal edges, so each socket is emptied before a wait.
-        self._check_tokens()
-        self._count_failed_handshakes()
         while not self._stopping:
-            if self._router_busy:
-                self._serve_requests()
             patience = self.on_tick()
             if self._strangers:
                 self._expire_strangers()
-            for key, events in self._selector.select(0 if self._router_busy else min(patience, 1.0)):
+            for key, events in self._selector.select(min(patience, 1.0)):
                 if not isinstance(key.data, Peer):
                     key.data()
                 elif not key.data.closed:
                     self._serve_peer(key.data, events)
-
-    def _serve_requests(self) -> None:
-        for _ in range(64):  # then the streams get a turn
-            self._router_busy = _readable(self.router)
-            if not self._router_busy:
-                return
-            route, header = self.router.recv(), self.router.recv()
-            try:
-                self.on_request(route, header)
-            except Malformed as error:
-                self.count_refusal(error)
-            self.skip_frames()
-
-    def _check_tokens(self) -> None:
-        while _readable(self._zap):
-            version, request, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
-            admitted = mechanism == b"PLAIN" and objection(credentials[0], credentials[1], self.token) is None
-            self._zap.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
-
-    def _count_failed_handshakes(self) -> None:
-        """ZMQ has no event for junk, and its event for success names no connection. So a refusal is a new
-        connection that ends while a handshake is outstanding."""
-        while _readable(self._monitor):
-            event, descriptor = struct.unpack("=HI", self._monitor.recv_multipart()[0])
-            if event == zmq.EVENT_ACCEPTED:
-                self._newcomers.add(descriptor)
-                self._handshakes += 1
-            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._handshakes = max(0, self._handshakes - 1)
-            elif descriptor in self._newcomers:
-                self._newcomers.remove(descriptor)
-                self._handshakes -= 1
-                self.count_refusal("a ZMQ handshake failed")
-            if not self._handshakes:
-                self._newcomers.clear()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -273,7 +185,7 @@ class Server(ABC):
         if not events & selectors.EVENT_READ:
             return
         try:
-            data = peer.socket.recv(1 << 16)
+            data = peer.socket.recv(_read_size(peer))
         except BlockingIOError:
             return
         except OSError:
@@ -322,5 +234,9 @@ class Server(ABC):
             peer.outgoing.clear()
 
 
-def _readable(source: "zmq.Socket[bytes]") -> bool:
-    return bool(source.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+def _read_size(peer: Peer) -> int:
+    if not peer.admitted:
+        return HEADER.size + MAX_GREETING
+    if peer.incoming:  # part of a large message
+        return 1 << 20
+    return 1 << 16

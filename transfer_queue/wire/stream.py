@@ -47,11 +47,11 @@ class Stream:
         if isinstance(address, str):
             self.socket = socket.socket(socket.AF_UNIX)
             try:
+                self.socket.settimeout(timeout)
                 self.socket.connect("\0" + address)
             except OSError:
                 self.socket.close()
                 raise
-            self.socket.settimeout(timeout)
         else:
             self.socket = socket.create_connection(address, timeout)
             tune_tcp(self.socket)

@@ -77,6 +77,10 @@ def _check_duration(call: Call, faults: Sequence[Fault]) -> Iterator[Violation]:
     limit = TIMEOUT + _MARGIN
     if call.kind in ("save", "load"):
         limit = _SAVE_SECONDS
+    elif any(fault.kind == "cut-link" and fault.start < call.end and call.start < fault.end for fault in faults):
+        # A timeout bounds the time without progress. A call may wait for a unit across the cut, make progress on
+        # another unit, and then wait for the controller.
+        limit += TIMEOUT
     if call.end - call.start > limit:
         seconds = _seconds_running(call, faults)
         if seconds > limit:

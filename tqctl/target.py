@@ -64,10 +64,13 @@ def refuse_if_out_of_reach(recorded: "Record") -> None:
     """Hosts may share a home folder. Silence from another host's deployment doesn't show that it has ended."""
     from transfer_queue.cluster import discovery, local
 
-    if not local.is_from_another_host(recorded) or discovery.answers(recorded.controller):
+    presence = discovery.presence(recorded.controller)
+    if presence is discovery.Presence.THERE:
         return
     if recorded.local_ray is None and discovery.is_listening(recorded.ray_address):
         return  # its Ray cluster can say
+    if presence is discovery.Presence.GONE and not local.is_from_another_host(recorded):
+        return
     cause = f"the deployment {recorded.name!r} was started on another host, {recorded.host}, and can't be reached here"
     hint = f"Run this there, or use another --name. If that host is gone for good, remove {recorded.path}."
     raise Failure(cause, hint, Code.UNREACHABLE)

@@ -99,7 +99,7 @@ def _attach(conf: configs.Source) -> _Attachment:
     while controller is None:
         from transfer_queue.cluster import local
 
-        local.connect_or_start()
+        local.connect_or_start(discovery.read_record(name))
         from transfer_queue.cluster import deployment
 
         if (controller := discovery.find_on_ray(name)) is None:

@@ -280,3 +280,18 @@ def test_a_unit_whose_node_dies_moves_only_to_a_node_with_the_required_resource(
     with contextlib.closing(Admin(discovery.read_record("default").controller)) as admin:
         (moved,) = eventually(lambda: {unit.pid for unit in admin.status().units} - before, 60)
     assert psutil.Process(moved).ppid() == nodes[1].pid
+
+
+def test_a_cut_link_is_not_taken_for_the_end_of_the_recorded_deployment(testnet):
+    (a, _), (_, on_b) = testnet
+    with Standalone(host=a) as store:
+        record = discovery.Record("default", store.endpoint, ray_address="")
+        record.save()
+        subprocess.run([*on_b, "ip", "route", "add", "unreachable", a], check=True)
+        try:
+            attached = python("import transfer_queue as tq; tq.init()", on_b)
+            assert "can't be reached" in error("down", "--yes", code=3, prefix=on_b)
+        finally:
+            subprocess.run([*on_b, "ip", "route", "del", "unreachable", a], check=True)
+    assert "Unreachable" in attached.stderr and str(record.path) in attached.stderr
+    assert record.path.exists()

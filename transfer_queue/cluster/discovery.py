@@ -1,5 +1,6 @@
 """Finding a deployment: by the record that `tqctl up` left, or by name on a Ray cluster."""
 
+import enum
 import os
 import socket
 import sys
@@ -79,34 +80,53 @@ def all_records() -> list[Record]:
     return [_read(path) for path in sorted((home() / "deployments").glob("*.json"))]
 
 
-def answers(controller: Endpoint, timeout: float = 2.0) -> bool:
-    """False if nothing listens there, or something else does. One that is stopped or busy counts as there."""
+class Presence(enum.Enum):
+    THERE = enum.auto()  # also if it is stopped or busy
+    GONE = enum.auto()  # nothing listens at its port, or something else does
+    CUT_OFF = enum.auto()  # not even a refusal comes back from its host, so it may be alive
+
+
+def presence(controller: Endpoint, timeout: float = 2.0) -> Presence:
     try:
         stream = Stream(controller.stream_address, timeout)
+    except ConnectionRefusedError:
+        return Presence.GONE
     except OSError:
-        return False
+        return Presence.CUT_OFF
     try:
         stream.greet(controller.token)
         stream.expect_admission(stream.receive(), controller)
     except Refused as error:
         if "token" not in str(error):
             raise
-        return False
-    except OSError as error:
-        return isinstance(error, TimeoutError)
+        return Presence.GONE
+    except TimeoutError:
+        return Presence.THERE
+    except OSError:
+        return Presence.GONE
     finally:
         stream.close()
-    return True
+    return Presence.THERE
+
+
+def answers(controller: Endpoint) -> bool:
+    return presence(controller) is Presence.THERE
 
 
 def find_recorded(name: str, patience: float = 10.0) -> Endpoint | None:
-    """While the record's Ray is up, a controller that does not answer is given time to restart."""
+    """A controller that does not answer is given time: to restart while its Ray is up, or for the network to mend."""
     if (record := read_record(name)) is None:
         return None
     deadline = time.monotonic() + patience
-    while not answers(record.controller):
-        if time.monotonic() > deadline or not is_listening(record.ray_address):
+    while (found := presence(record.controller)) is not Presence.THERE:
+        is_late = time.monotonic() > deadline
+        if found is Presence.GONE and (is_late or not is_listening(record.ray_address)):
             return None
+        if is_late:
+            raise Unreachable(
+                f"the host of the deployment {name!r}, {record.controller.host}, can't be reached;"
+                f" if it is gone for good, remove {record.path}"
+            )
         time.sleep(0.1)
     return record.controller
 

@@ -101,15 +101,18 @@ def _has_another_network(pid: int) -> bool:
         return False
 
 
-def _node_here(address: str) -> str | None:
-    """The IP address of this host's node of that cluster. Only ports are compared, because a head has many names."""
-    port = address.rpartition(":")[2]
+def _node_here(address: str) -> str:
+    """The IP address of this host's node of that cluster. Without one, `ray.init` may end the process unexplained."""
+    port = address.rpartition(":")[2]  # a head has many names, but one port
     for raylet in _raylets():
         with contextlib.suppress(psutil.Error):
             flags = _flags(raylet)
             if flags.get("--gcs-address", "").endswith(f":{port}"):
-                return flags.get("--node_ip_address")
-    return None
+                return flags["--node_ip_address"]
+    raise Unreachable(
+        f"this host is not a node of the Ray cluster at {address}: run this on one that is,"
+        f" or first run `ray start --address {address} --num-cpus 0` here"
+    )
 
 
 def is_from_another_host(record: Record) -> bool:
@@ -178,11 +181,19 @@ def _adopt_environment(address: str) -> None:
         Config.initialize("")
 
 
-def connect_or_start() -> None:
-    """Connects for good: to the cluster that `ray.init()` would join, else to one that ends with this process."""
+def connect_or_start(record: Record | None = None) -> None:
+    """Connects for good: to the cluster that `ray.init()` would join, else to one that ends with this process.
+
+    The cluster of a `record` comes first while it is up, as its controller may only be slow to restart.
+    """
     if is_on_ray():
         return
-    address = _address_to_join()
+    is_named = bool(os.environ.get("RAY_ADDRESS"))
+    if record and not is_named and is_listening(record.ray_address) and responds(record.ray_address):
+        address = record.ray_address
+        _node_here(address)  # raises if there is none
+    else:
+        address = _address_to_join()
     _adopt_environment(address)
     import ray
 
@@ -221,11 +232,6 @@ def connected(address: str, quiet: bool = True) -> Iterator[None]:
     if not responds(address):
         raise Unreachable(f"no Ray cluster answers at {address}")
     node = _node_here(address)
-    if node is None:  # Ray would end this process without a word
-        raise Unreachable(
-            f"this host is not a node of the Ray cluster at {address}: run this on one that is,"
-            f" or first run `ray start --address {address} --num-cpus 0` here"
-        )
     _adopt_environment(address)
     import ray
 

@@ -192,3 +192,22 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(start_store, tmp_path):
     client.clear_partition("p")
     tq.load_checkpoint(tmp_path)
     assert intact(client.get_data(client.get_meta(["n", "blob"], 39, "p", task_name="t"))) == list(range(39))
+
+
+def test_a_save_with_lost_rows_leaves_the_good_checkpoint_unless_told_to_skip_them(start_store, tmp_path):
+    store = start_store(num_data_storage_units=1)
+    tq.kv_batch_put(["a", "b"], "p", numbered(0, 2, 64))
+    tq.save_checkpoint(tmp_path / "good")
+    before = files(tmp_path / "good")
+    store.kill("unit-0")
+    store.start("unit-0")
+    eventually(lambda: store.admin.status().lost_rows == 2)
+    tq.kv_batch_put(["c"], "p", numbered(2, 1, 64))
+    with pytest.raises(tq.RowsLost, match="2 rows of 'p'"):
+        tq.save_checkpoint(tmp_path / "good")
+    assert files(tmp_path / "good") == before
+    tq.save_checkpoint(tmp_path / "rest", skip_lost=True)
+    tq.load_checkpoint(tmp_path / "rest")
+    assert intact(tq.kv_batch_get("c", "p")) == [2] and store.admin.status().lost_rows == 2
+    tq.load_checkpoint(tmp_path / "good")
+    assert intact(tq.kv_batch_get(["a", "b"], "p")) == [0, 1]

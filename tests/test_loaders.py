@@ -55,7 +55,7 @@ def test_micro_batches_of_jagged_fields_still_multiply(client):
     client.seal("p")
     _, (second, _) = dataset(["a", "b", "text"])
     assert (second["a"] * second["b"]).to_padded_tensor(0).tolist() == [[0, 1, 4, 0], [0, 1, 4, 9]]
-    assert second["text"].tolist() == ["y", "z"]
+    assert list(second["text"]) == ["y", "z"]
 
 
 def test_a_dataset_waits_through_idle_time_and_ends_at_the_seal(start_store):

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from disks import mounted
 from support import eventually, intact, numbered
 from tensordict import TensorDict
 
@@ -153,3 +154,36 @@ def test_a_stage_that_runs_ahead_in_a_full_store_leaves_room_for_the_next(start_
             add("response", row, 16_000, 0.2)
     add("log_probs", client.get_meta(["response"], 4, "p", task_name="t"), 16_000, 5)
     assert client.get_meta(["log_probs"], 4, "p", task_name="train").size == 4
+
+
+def test_a_few_small_survivors_do_not_keep_every_page_in_use(start_store):
+    store = start_store(num_data_storage_units=1)
+    for number in range(600):
+        tq.kv_batch_put([f"k{number}"], "rollouts", numbered(number, 1, 4000))
+        tq.kv_batch_put([f"k{number}"], "metrics", numbered(number, 1, 8))
+    eventually(lambda: used(store) > 2 * MIB)
+    store.client.clear_partition("rollouts")
+
+    def repacked():
+        assert intact(tq.kv_batch_get([f"k{number}" for number in range(600)], "metrics")) == list(range(600))
+        return used(store) < 400_000
+
+    eventually(repacked, 15)
+
+
+def test_pages_that_cannot_be_given_back_are_still_counted(testnet, tmp_path):
+    with mounted(tmp_path / "memory", "ramfs") as folder, open(folder / "arena", "w+b") as file:  # it punches no holes
+        space = Space(file.fileno(), 8 * MIB)
+        space.free(space.allocate(4 * MIB, space.capacity), 4 * MIB, 0)
+        space.trim(1)
+        assert (space.used, space.resident) == (0, 4 * MIB)
+
+
+@pytest.mark.xfail(strict=True, reason="moves still pass through the controller's process")
+def test_a_drain_passes_no_bytes_through_the_controller(start_store):
+    store = start_store({"client": {"placement": "spread"}})
+    store.client.put(numbered(0, 1, 200 * MIB), partition_id="p")
+    store.admin.drain("unit-1")
+    status = Path(f"/proc/{store.processes['controller'].pid}/status").read_text()
+    peak = next(int(line.split()[1]) << 10 for line in status.splitlines() if line.startswith("VmHWM"))
+    assert peak < 150 * MIB

@@ -187,3 +187,16 @@ def test_strangers_that_use_up_the_descriptors_keep_no_client_out(start_store):
         with contextlib.closing(tq.TransferQueueClient("late", store.info, timeout=5)) as late:
             assert late.get_partition_list() == []
     still_serves(store)
+
+
+@pytest.mark.parametrize("claimed", [900 << 10, 15 << 20, 900 << 20])
+def test_a_stranger_that_starts_a_large_handshake_is_dropped_at_once(start_store, claimed):
+    store = start_store(num_data_storage_units=1)
+    zmq_greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"PLAIN".ljust(52, b"\0")
+    for endpoint in endpoints(store):
+        # A handshake may take 10 s, so a timeout here means that the server still holds the bytes.
+        with socket.create_connection((endpoint.host, endpoint.port), 5) as line, contextlib.suppress(ConnectionError):
+            line.sendall(zmq_greeting + b"\x06" + claimed.to_bytes(8, "big") + bytes(100_000))
+            while line.recv(1024):
+                pass
+    still_serves(store)

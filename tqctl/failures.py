@@ -43,6 +43,7 @@ _KNOWN: list[tuple[type[Exception], Code, str]] = [
     (e.CapacityError, Code.FAILED, "Make room with `tqctl clear`, or start with a larger memory_per_host."),
     (e.RowsLost, Code.DEGRADED, "`tqctl why` lists the lost rows: clear them, or load a checkpoint."),
     (e.UnitUnavailable, Code.DEGRADED, "Look at the units with `tqctl status` and `tqctl doctor`."),
+    (e.OutOfResources, Code.FAILED, "Raise the limit that it names, and try again."),
     (e.Refused, Code.FAILED, "Use the deployment's release, and its Ray's token (in ~/.ray/auth_token)."),
     (e.TransferQueueError, Code.FAILED, "Look for the cause with `tqctl doctor` and `tqctl logs`."),
     (FileNotFoundError, Code.NOT_FOUND, "Check the path."),

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         LeaseLost,
         NotInitialized,
         OutcomeUnknown,
+        OutOfResources,
         Refused,
         RowsLost,
         SamplerError,
@@ -74,7 +75,7 @@ _NAMES = {
     "codec.columns": "Column",
     "dataloader": "ShardedLoader StreamingDataLoader StreamingDataset",
     "errors": "CapacityError CheckpointError ConfigError EndOfStream FieldError InvalidRequest LeaseLost "
-    "NotInitialized OutcomeUnknown Refused RowsLost SamplerError StorageKeyNotFoundError "
+    "NotInitialized OutcomeUnknown OutOfResources Refused RowsLost SamplerError StorageKeyNotFoundError "
     "TimedOut TransferQueueError UnitUnavailable Unreachable",
     "interface": "close get_client get_metrics_endpoint init load_checkpoint save_checkpoint",
     "kv": "async_kv_batch_get async_kv_batch_get_by_meta async_kv_batch_put async_kv_clear "

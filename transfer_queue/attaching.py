@@ -75,8 +75,8 @@ def _meaning(key: str, value: Any) -> Any:
     """The same for two ways of writing one value."""
     if value is None:
         return None
-    if key == "memory_per_host":
-        return configs.parse_bytes(value)
+    if key in ("memory_per_host", "max_memory"):
+        return configs.parse_bytes(value, key)
     if key in ("state_dir", "path"):
         return os.path.abspath(os.path.expanduser(value))
     return value

@@ -66,6 +66,7 @@ class _Controller(Struct):
     samplers: dict[str, Any]
     polling_mode: bool
     unit_lost_after: Annotated[float, Meta(gt=0)]
+    max_memory: _Positive | str | None
     state_dir: str | None
 
 
@@ -97,6 +98,8 @@ def resolve(conf: Source = None) -> Config:
         raise ConfigError(f"{storage.replicas} replicas need that many units, not {storage.num_data_storage_units}")
     if storage.memory_per_host is not None:
         parse_bytes(storage.memory_per_host)
+    if config["controller"]["max_memory"] is not None:
+        parse_bytes(config["controller"]["max_memory"], "controller.max_memory")
     for spec in (config["controller"]["sampler"], *config["controller"]["samplers"].values()):
         make_sampler(spec)
     return config
@@ -224,12 +227,12 @@ def _paths(config: Config, prefix: str) -> list[str]:
     return [f"{prefix}{key}" for key in config] + [path for paths in nested for path in paths]
 
 
-def parse_bytes(size: int | str) -> int:
+def parse_bytes(size: int | str, setting: str = "memory_per_host") -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(size).lower())
     if match is None:
-        raise ConfigError(f"memory_per_host must be a size such as 512MiB or 64GiB, not {size!r}")
+        raise ConfigError(f"{setting} must be a size such as 512MiB or 64GiB, not {size!r}")
     if (nbytes := int(float(match[1]) * _UNITS[match[2]])) < 2 * EXTENT_BYTES:
-        raise ConfigError(f"memory_per_host must be at least {2 * EXTENT_BYTES >> 20}MiB, not {size!r}")
+        raise ConfigError(f"{setting} must be at least {2 * EXTENT_BYTES >> 20}MiB, not {size!r}")
     return nbytes
 
 

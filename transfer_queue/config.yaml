@@ -12,6 +12,7 @@ controller:
   samplers: {}                # a sampler for each task named here
   polling_mode: false         # get_meta returns an empty BatchMeta instead of waiting
   unit_lost_after: 300        # seconds before a silent unit's rows count as lost; a dead one's do within seconds
+  max_memory: null            # bytes, or such as 8GiB, for keys, tags, shapes and tasks; by default 20% of its host's memory
   state_dir: null             # for the journal and the logs, on each host; by default the temporary folder
 
 backend:

@@ -61,7 +61,7 @@ def _kv_batch_put(
     access, deadline = yield from get_client().connection.open(timeout, may_merge)
     if fields is None and tags is None:
         raise InvalidRequest("Please provide at least one parameter of fields or tag.")
-    batch = Batch(len(keys), {}) if fields is None else encode(fields, data_parser, len(keys))
+    batch = Batch(len(keys), {}) if fields is None else encode(fields, data_parser, len(keys), deadline)
     if batch.size != len(keys):
         raise InvalidRequest(
             f"`keys` with length {len(keys)} does not match the `fields` TensorDict with batch_size {batch.size}"
@@ -101,7 +101,7 @@ def _kv_batch_get(
     """
     client = get_client()
     access, deadline = yield from client.connection.open(timeout)
-    decoder = client.decoder(access, layout, padding_value, device)  # type: ignore[arg-type, unused-ignore]
+    decoder = client.decoder(access, layout, padding_value, device)
     names, partition = as_keys(keys), as_name(partition_id, "partition_id")
     selected = None if select_fields is None else as_fields(select_fields)
     in_no_row: list[str] = []

@@ -84,9 +84,9 @@ def _open_files() -> Check:
 def _free_memory() -> Check:
     import psutil
 
-    from transfer_queue.cluster.services import MEMORY_SHARE, default_budget
+    from transfer_queue.cluster.services import host_memory
 
-    total = default_budget() / MEMORY_SHARE  # within a container's limit
+    total = host_memory()
     free = min(psutil.virtual_memory().available, total)
     finding = f"{printer.size(free)} of {printer.size(total)} is available here"
     remedy = "Free some, or lower backend.SimpleStorage.memory_per_host: Ray kills actors on a node that is full."

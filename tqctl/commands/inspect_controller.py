@@ -39,6 +39,7 @@ def _view(result: Controller) -> printer.Parts:
             "clients": one.clients,
             "waiting calls": one.parked,
             "refused": one.refused,
+            "memory": f"about {printer.size(one.memory)} of {printer.size(one.max_memory or 0)}",
             "journal": printer.size(one.journal_bytes),
             "metrics": f"http://{one.metrics_endpoint}/metrics" if one.metrics_endpoint else "off",
         }.items()

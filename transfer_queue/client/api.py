@@ -3,6 +3,7 @@
 import array
 import contextlib
 import functools
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,8 +34,10 @@ Where = Mapping[str, Any] | None
 Status = tuple[torch.Tensor, torch.Tensor] | tuple[None, None]
 
 
-def encode(data: Any, parser: DataParser | None, size: int | None = None) -> Batch:
+def encode(data: Any, parser: DataParser | None, size: int | None, deadline: Deadline) -> Batch:
+    started = time.monotonic()
     batch = encode_batch(data, parser, size)
+    deadline.excuse(started)
     if len(batch.columns) > MAX_FIELDS:
         raise InvalidRequest(f"a put has {len(batch.columns):,} fields; the limit is {MAX_FIELDS:,}")
     batch.columns = {as_name(field, "a field's name"): column for field, column in batch.columns.items()}
@@ -137,7 +140,7 @@ class AsyncTransferQueueClient:
         if metadata is None and partition_id is None:
             raise InvalidRequest("partition_id must be provided if metadata is not given")
         access, deadline = yield from self.connection.open(timeout, may_merge=metadata is None and data_parser is None)
-        batch = encode(data, data_parser, None if metadata is None else as_meta(metadata).size)
+        batch = encode(data, data_parser, None if metadata is None else as_meta(metadata).size, deadline)
         if metadata is not None:
             if batch.size != metadata.size:
                 raise InvalidRequest(f"the data has {batch.size} rows, but the metadata has {metadata.size}")

@@ -22,8 +22,13 @@ class Deadline:
         return other
 
     def renew(self) -> None:
-        """The call has made progress, so it has its whole time again."""
+        """The call has got what it waited for, so its next part has the whole time again."""
         self.at = time.monotonic() + self.seconds
+
+    def excuse(self, since: float) -> None:
+        """The time from then until now went into useful work, such as a copy, and does not count."""
+        now = time.monotonic()
+        self.at = min(self.at + now - since, now + self.seconds)
 
     def set_length(self, seconds: float) -> None:
         """Keeps its start."""

@@ -27,8 +27,10 @@ def open_dealer(endpoint: Endpoint) -> Dealer:
         _require_descriptors(2)
         context = _Context.instance(io_threads=_IO_THREADS)
         if not context.has_started:
-            _require_descriptors(4 + 2 * _IO_THREADS)  # for the threads that its first socket starts
+            # The first socket starts threads, and so does the first frame that is not copied.
+            _require_descriptors(12 + 2 * _IO_THREADS)
             context.max_sockets = 1 << 15
+            zmq.Frame(b"start", copy=False, copy_threshold=0)
         dealer = context.socket(zmq.DEALER)
     except zmq.ZMQError as error:
         raise OSError(error.errno, error.strerror) from error

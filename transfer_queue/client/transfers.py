@@ -151,9 +151,11 @@ class Transfers:
                 raise NoRoom  # a copy belongs on that other host, so the put waits for room there
             held = extent.units
             extent.units = (*held, member.serial)  # beforehand, so that an interrupted write is abandoned too
+            started = time.monotonic()
             try:
                 check = self._check(member, deadline)
                 if self.link(member).write(extent.key, parts, extent.size, limits.get(member.serial, 0), check):
+                    deadline.excuse(started)
                     hosts.add(member.endpoint.host)
                     continue
                 full_hosts.add(member.endpoint.host)
@@ -163,7 +165,6 @@ class Transfers:
         # With too few units alive, one copy has to do until the controller can restore the others.
         if not extent.units or (full_hosts and len(extent.units) < replicas):
             raise NoRoom
-        deadline.renew()
 
     # Reading
 
@@ -215,13 +216,14 @@ class Transfers:
         )
 
     def _read_from(self, member: m.Member, read: Callable[[UnitLink, Check], bool], deadline: Deadline) -> None:
+        started = time.monotonic()
         try:
             found = read(self.link(member), self._check(member, deadline))
         except Disconnected:
             raise Missed(member.endpoint) from None
         if not found:
             raise Missed
-        deadline.renew()
+        deadline.excuse(started)
 
     def _source(self, extent: m.Stored) -> m.Member:
         roster = self._session.roster

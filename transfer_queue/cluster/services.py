@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from transfer_queue.config import Config
 
 # Ray kills workers at 95% of a node's memory, and its object store may take 30%.
-MEMORY_SHARE = 0.4
+_UNITS_MEMORY_SHARE = 0.4
+_CONTROLLERS_MEMORY_SHARE = 0.2
 
 
 def die(error: BaseException | None = None) -> NoReturn:
@@ -26,7 +27,8 @@ def die(error: BaseException | None = None) -> NoReturn:
     os._exit(1)
 
 
-def default_budget() -> int:
+def host_memory() -> int:
+    """Bytes, within a container's limit."""
     limits = [psutil.virtual_memory().total]
     membership = Path("/proc/self/cgroup")
     for line in membership.read_text().splitlines() if membership.exists() else ():
@@ -37,7 +39,11 @@ def default_budget() -> int:
                 path = Path("/sys/fs/cgroup", controllers, *folder.parts[1:], name)
                 if path.exists() and (text := path.read_text().strip()).isdigit():
                     limits.append(int(text))
-    return int(min(limits) * MEMORY_SHARE)
+    return min(limits)
+
+
+def default_budget() -> int:
+    return int(host_memory() * _UNITS_MEMORY_SHARE)
 
 
 def unit_settings(config: "Config", name: str) -> UnitSettings:
@@ -88,16 +94,18 @@ class ControllerService:
     def __init__(self, host: str, config: "Config", home: Home) -> None:
         from transfer_queue.client.admin import Admin
         from transfer_queue.client.mover import Mover
-        from transfer_queue.config import checked, make_sampler, published
+        from transfer_queue.config import checked, make_sampler, parse_bytes, published
         from transfer_queue.controller.server import ControllerServer
         from transfer_queue.controller.settings import ControllerSettings
 
         typed = checked(config)
+        max_memory = typed.controller.max_memory or int(host_memory() * _CONTROLLERS_MEMORY_SHARE)
         settings = ControllerSettings(
             sampler=make_sampler(config["controller"]["sampler"]),
             samplers={task: make_sampler(spec) for task, spec in typed.controller.samplers.items()},
             polling_mode=typed.controller.polling_mode,
             row_limit=typed.backend.storage.total_storage_size,
+            max_memory=parse_bytes(max_memory, "controller.max_memory"),
             replicas=typed.backend.storage.replicas,
             expected_rows=int(os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM") or 0),
             unit_lost_after=typed.controller.unit_lost_after,

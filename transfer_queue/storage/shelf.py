@@ -169,7 +169,10 @@ class Shelf:
         now = time.monotonic()
         for _ in range(min(_REPACKED_AT_ONCE, len(self._to_repack))):
             slot = self._to_repack.pop()
-            if slot.pins or slot.freed or slot.spilled:
+            if slot.freed or slot.spilled:
+                continue
+            if slot.pins:
+                self._least_waste = 0  # so that there is another pass
                 continue
             start = self.arena.allocate(slot.size, limit=self.arena.size)
             if start is None:

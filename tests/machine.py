@@ -78,8 +78,11 @@ class Machine:
         output, self.controller.output = self.controller.output, Output()
         self.journal += map(encode, output.entries)
         for client, payload in output.pushes:
-            if client is not None:
-                self.pushed[msgspec.msgpack.decode(payload, type=m.Answer).seq] = payload
+            if client is None:
+                continue
+            message = msgspec.msgpack.decode(payload, type=m.Answer | m.StillWriting)
+            if isinstance(message, m.Answer):
+                self.pushed[message.seq] = payload
 
     def snapshot(self):
         self.saved, self.journal = encode((self.store.books, self.store.image())), []

@@ -51,6 +51,15 @@ class RememberBatch(Message):
     ids: bytes
 
 
+class ReturnBatch(Message):
+    """The rank can't have this batch. The rows that are kept for it are chosen anew once the rank moves on."""
+
+    partition: str
+    task: str
+    rank: int
+    batch: int
+
+
 class ForgetBatch(Message):
     partition: str
     task: str
@@ -120,8 +129,8 @@ class EndSession(Message):
 
 Change = (
     m.Commit | m.ClearPartition | m.Settle | m.Reset | m.Seal | m.Configure | m.Moved | m.Drain | Drop | Mark | Grant
-    | Read | RememberBatch | ForgetBatch | StartGroup | SetTags | SamplerState | StartPlan | Deal | AddUnit
-    | RemoveUnit | Load | OpenSession | EndSession
+    | Read | RememberBatch | ReturnBatch | ForgetBatch | StartGroup | SetTags | SamplerState | StartPlan | Deal
+    | AddUnit | RemoveUnit | Load | OpenSession | EndSession
 )  # fmt: skip
 
 

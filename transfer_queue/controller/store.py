@@ -148,6 +148,8 @@ class Store:
                 partition = self.partitions[change.partition]
                 batches = partition.task(change.task).batches
                 batches.remember((change.rank, change.batch), change.ids, partition.surviving(change.ids))
+            case ch.ReturnBatch():
+                self.partitions[change.partition].task(change.task).batches.returned.add((change.rank, change.batch))
             case ch.ForgetBatch():
                 self._forget_batch(change)
             case ch.StartGroup():
@@ -211,7 +213,10 @@ class Store:
             replaced.append(partition.write(field, everyone if positions is None else slots[positions], cells))
             self.events.add((name, "field", field))
         if write.columns:
+            lost_before = partition.lost_rows
             partition.note_fields(everyone if isinstance(write.gets_field, slice) else slots[write.gets_field])
+            if partition.lost_rows < lost_before:  # they are ready again, also for takes of their other fields
+                self.events.add((name, "all", None))
         if write.tags is not None:
             partition.merge_tags(everyone, write.tags, write.tag_sizes)
         if write.tags is not None or write.new_rows:
@@ -525,7 +530,7 @@ class Store:
         self.books.epoch = load.epoch
         for grant_id in list(self.books.grants):
             self._end_grant(grant_id)
-        for name, partition in loaded.partitions.items():
+        for partition in loaded.partitions.values():
             partition.born += self.now - loaded.image.time
             for column in partition.columns.values():
                 slots, cells = column.cells.entries()
@@ -533,6 +538,7 @@ class Store:
                 column.cells[slots] = cells
             for task in list(partition.tasks):
                 self._settle_loaded_grants(partition, task)
+        for name in {*self.partitions, *self.policies}:
             self.events.add((name, "all", None))
         self.events.add(LOADED)
 
@@ -540,8 +546,13 @@ class Store:
         """No holder outlives a load: leased rows go back, and nobody will read the rows under a receipt."""
         slots, states = partition.task(task).state.entries()
         alive = partition.alive[slots]
+        leased = slots[alive & (states == LEASED)]
         back = DEALT if self.plan_for(task, partition.name) else FRESH
-        self._mark(partition, task, slots[alive & (states == LEASED)], back)
+        self._mark(partition, task, leased, back)
+        batches = partition.task(task).batches
+        for name in batches.having(leased):  # they are kept for their rank, as when a lease fails
+            self._mark(partition, task, np.intersect1d(leased, partition.surviving(batches.ids[name])), DEALT)
+            batches.returned.add(name)
         self._mark(partition, task, slots[alive & (states == TAKEN)], CONSUMED)
 
     def _adopt(self, image: Image, partitions: dict[str, Partition]) -> None:

@@ -16,7 +16,7 @@ from transfer_queue.controller.samplers import Samplers, as_builtin
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.stalls import Stalls
 from transfer_queue.controller.store import Store
-from transfer_queue.controller.task import CONSUMED, DEALT, FRESH, SET_ASIDE, TAKEN, BatchName
+from transfer_queue.controller.task import CONSUMED, DEALT, FRESH, SET_ASIDE, TAKEN, BatchName, RankBatches
 from transfer_queue.controller.waiting import Caller, Wait
 from transfer_queue.errors import EndOfStream, StorageKeyNotFoundError
 from transfer_queue.sampler.builtin import BuiltinSampler, Turn
@@ -46,6 +46,15 @@ def _last_batch_size(want: Want, partition: Partition, ready: Ints) -> int:
     picker = want.sampler.picker(partition)
     picker.update(ready, np.ones(len(ready), bool))
     return picker.available
+
+
+def _can_split(batches: RankBatches, ranks: int, index: int) -> bool:
+    """Whether each rank will come for a share of this batch. If not, each that asks has a batch chosen for it alone."""
+    if any(batches.was_given((rank, index)) for rank in range(ranks)):
+        return False
+    # A rank that has no batch before this one may find the stream ended there.
+    had_the_last = [batches.was_given((rank, index - 1)) for rank in range(ranks)]
+    return all(had_the_last) or not any(had_the_last)
 
 
 class Takes:
@@ -196,22 +205,28 @@ class Takes:
 
     def _choose_for_rank(self, want: Want, turn: Turn) -> Choice | Wait:
         assert want.builtin
-        if want.builtin.ranks > 1:  # one choice is split among the ranks
-            want.count *= want.builtin.ranks
+        ranks = want.builtin.ranks
+        if ranks > 1:
             want.takes_dealt = False
             want.waits_for_leases = False
         partition = self._store.partitions.get(want.partition)
         if partition is None:
+            want.count *= ranks
             return self.choose(want)
         if again := self._same_batch(want, partition, turn):
             return again
+
         batches = partition.task(want.task).batches
-        for name in sorted(batches.returned):
-            state = partition.task(want.task).state[partition.surviving(batches.ids[name])]
-            if not (state == DEALT).any():  # it has been tried again
-                batches.returned.remove(name)
-            elif name[0] == turn.rank and name[1] < turn.batch:  # the rank has moved on without it
-                self._forget_batch(want, name)
+        is_split = ranks > 1 and _can_split(batches, ranks, turn.batch)
+        passed_over = self._passed_over(want, partition, turn)
+        if ranks > 1 and passed_over and self._store.policy(want.partition).sealed:
+            # The other ranks may have reached the end and gone, so this one has its rows again, a batch at a time.
+            is_split = False
+            passed_over = passed_over[:1]
+        for name in passed_over:
+            self._forget_batch(want, name)
+        if is_split:
+            want.count *= ranks
 
         choice: Choice | Wait | None = None
         if batches.returned and want.takes_dealt:
@@ -224,16 +239,30 @@ class Takes:
             choice.topics = [*choice.topics, (want.partition, "task", want.task)]
             return choice
         self.take_from_batches(want, choice)
-        return self._share(want, turn, choice)
+        return self._share(want, turn, choice, is_split)
+
+    def _passed_over(self, want: Want, partition: Partition, turn: Turn) -> list[BatchName]:
+        """The rank's earlier batches whose rows have come back, and which it has moved on from."""
+        task = partition.task(want.task)
+        passed_over = []
+        for name in sorted(task.batches.returned):
+            state = task.state[partition.surviving(task.batches.ids[name])]
+            if not (state == DEALT).any():  # it has been tried again
+                task.batches.returned.remove(name)
+            elif name[0] == turn.rank and name[1] < turn.batch:
+                passed_over.append(name)
+        return passed_over
 
     def _same_batch(self, want: Want, partition: Partition, turn: Turn) -> Choice | None:
         assert want.builtin
         task = partition.task(want.task)
-        ids = task.batches.ids.get(turn)
-        if ids is None and turn.batch > task.batches.forgotten.get(turn.rank, -1):
+        if not task.batches.was_given(turn):
             return None
+        ids = task.batches.ids.get(turn)
         slots, found = partition.find(c.ints(ids or b""))
         if not ids or not found.all():
+            if (task.state[slots[found]] == DEALT).any():
+                self._store.record(ch.ReturnBatch(want.partition, want.task, *turn))
             fate = "handed out again" if ids == b"" else "cleared"
             raise StorageKeyNotFoundError(
                 f"batch {turn.batch} of rank {turn.rank} in {want.partition!r} was given out, and rows of it have been"
@@ -256,11 +285,11 @@ class Takes:
         is_split = want.builtin is not None and want.builtin.ranks > 1
         self._store.record(ch.ForgetBatch(want.partition, want.task, *name, refuse_from_now=is_split))
 
-    def _share(self, want: Want, turn: Turn, choice: Choice) -> Choice:
+    def _share(self, want: Want, turn: Turn, choice: Choice, is_split: bool) -> Choice:
         assert want.builtin
         partition = choice.partition
         shares = {turn.rank: choice.given}
-        if want.builtin.ranks > 1:
+        if is_split:
             shares = dict(enumerate(want.builtin.split(partition, choice.given)))
             self._store.record(ch.Mark(partition.name, want.task, partition.ids[choice.given].tobytes(), DEALT))
         for rank, slots in shares.items():
@@ -306,5 +335,13 @@ class Takes:
         return Granted(rows, m.Settle(grant_id, "untried"))
 
     def reset(self, request: m.Reset) -> None:
-        if request.partition in self._store.partitions:
-            self._store.record(request)
+        partition = self._store.partitions.get(request.partition)
+        if partition is None:
+            return
+        for name, task in partition.tasks.items():
+            sampler = as_builtin(self._samplers.for_task(name))
+            if request.task in (None, name) and sampler and sampler.ranks > 1:
+                # Split batches are made anew, or a fast rank's new batch could take the rows of a slow rank's old one.
+                for rank, index in list(task.batches.ids):
+                    self._store.record(ch.ForgetBatch(partition.name, name, rank, index, refuse_from_now=False))
+        self._store.record(request)

@@ -47,6 +47,10 @@ class RankBatches:
             del self._name_of_number[self._number_of_name.pop(name)]
             self.returned.discard(name)
 
+    def was_given(self, name: BatchName) -> bool:
+        rank, index = name
+        return name in self.ids or index <= self.forgotten.get(rank, -1)
+
     def having(self, slots: Ints) -> list[BatchName]:
         """The batches that these rows belong to."""
         if not self.ids:

@@ -40,6 +40,7 @@ class Loaders(Model):
         "step dealt", "step shared", "source passed over", "weights hold a step back", "step padded", "rank borrows",
         "tail dropped", "end of stream", "length foretold", "rank died with a batch", "consumed step comes again",
         "resumed with other arguments", "old loader refused", "waiting rank served", "load", "restart",
+        "cleared step refused",
     )  # fmt: skip
 
     def __init__(self, seed):
@@ -49,6 +50,10 @@ class Loaders(Model):
         self.state = State()
         self.ranks = []
         self.checkpoint = None
+        self.clears = self.chance(0.3)  # whether consumed rows are cleared
+        if self.clears:
+            for source in SOURCES:
+                self.ask(m.Configure(source, clear_when_consumed_by=["train"]))
         self.start_job(self.pick_sharding())
 
     def pick_sharding(self):
@@ -85,8 +90,11 @@ class Loaders(Model):
         end = first + each + (rank < extra)
         return ids[first * self.group : end * self.group]
 
+    def surviving(self, source, ids):
+        return [row for row in ids if not (self.clears and self.state.rows[source].get(row) == CONSUMED)]
+
     def mark(self, source, ids, state):
-        self.state.rows[source].update(dict.fromkeys(ids, state))
+        self.state.rows[source].update(dict.fromkeys(self.surviving(source, ids), state))
 
     def first_unfinished_step(self):
         for number, (source, ids) in self.state.steps.items():
@@ -200,18 +208,24 @@ class Loaders(Model):
         state = self.state
         rank = self.ranks[number]
         if rank.step < state.end:
-            assert isinstance(answer, m.Rows), answer
             self.seen["step shared"] += 1
         elif isinstance(answer, m.Rows):
             self.deal(answer.partition)
         else:
             return self.judge_no_step(answer)
         source, ids = state.steps[rank.step]
-        mine = self.share(ids, number)
+        mine = self.surviving(source, self.share(ids, number))
+        everyones = self.surviving(source, ids)
+        if self.share(ids, number) and not everyones:
+            same(answer, tq.StorageKeyNotFoundError)
+            self.seen["cleared step refused"] += 1
+            rank.step += 1
+            return
         count = state.sharding.count
-        same(answer.partition, source)
-        same(ids_of(answer), ((mine or ids) * count)[:count])
-        same(answer.repeated, count - len(mine))
+        expected = ((mine or everyones) * count)[:count]
+        assert isinstance(answer, m.Rows), answer
+        same((answer.partition, ids_of(answer)), (source, expected))
+        same(answer.repeated, len(expected) - len(mine))
         self.seen["step padded"] += 0 < len(mine) < count
         self.seen["rank borrows"] += not mine
         self.seen["consumed step comes again"] += any(state.rows[source][row] == CONSUMED for row in mine)
@@ -296,7 +310,8 @@ class Loaders(Model):
     def check(self):
         self.machine.controller.check_invariants()
         for source, rows in self.state.rows.items():
-            same(self.consumed_ids(source, "train"), {row for row, state in rows.items() if state == CONSUMED})
+            consumed = [row for row, state in rows.items() if state == CONSUMED]
+            same(self.consumed_ids(source, "train"), set(self.surviving(source, consumed)))
 
     def finish(self):
         """Every rank ends at the step that was foretold, and only a dropped tail is left."""
@@ -308,7 +323,8 @@ class Loaders(Model):
         for number, rank in enumerate(self.ranks):
             while (answer := self.ask(self.next_request(number), m.Rows, client=rank.client)) is not tq.EndOfStream:
                 self.judge(number, answer)
-                self.acknowledge_oldest(number)
+                if rank.leases:
+                    self.acknowledge_oldest(number)
             same(rank.step, end)
         self.check()
         for rows in self.state.rows.values():

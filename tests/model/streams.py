@@ -444,7 +444,7 @@ class Streams(Model):
 
     @step(5)
     def time_passes(self):
-        seconds = self.random.choice([2, 2, 4, 58, 62])
+        seconds = self.random.choice([2, 2, 4, 40, 40, 62])
         now = self.machine.now + seconds
         for call in list(self.waiting):
             if call in self.waiting_puts(call.partition) and now - call.since >= STALL_SECONDS:
@@ -472,7 +472,8 @@ class Streams(Model):
         for receipt in self.receipts.values():
             if receipt.client in self.clients and receipt.held(self.partitions[receipt.take.partition]):
                 self.client_dies(receipt.client)
-                for then in (self.put_new_rows, self.time_passes):
+                another_reads = [self.time_passes, self.read_under_a_receipt]
+                for then in [*self.random.choice([[self.put_new_rows], another_reads]), self.time_passes]:
                     self.serve_waiting_calls()
                     then()
                 return

@@ -17,7 +17,7 @@ STEPS = 100
 
 
 @pytest.mark.timeout(300 * MULTIPLE)
-@pytest.mark.parametrize(("model", "runs"), [(Streams, 500), (Ranks, 300), (Loaders, 150), (Replicas, 120)])
+@pytest.mark.parametrize(("model", "runs"), [(Streams, 500), (Ranks, 300), (Loaders, 200), (Replicas, 120)])
 def test_the_controller_agrees_with_the_model(model, runs):
     seen = Counter()
     for seed in range(runs * MULTIPLE):

@@ -122,3 +122,24 @@ def test_the_rest_of_a_share_that_was_partly_cleared_is_still_handed_out(two_ran
     if restart:
         two_ranks.restart()
     assert rest_of_stream(two_ranks, rank=1, index=1) == [3]
+
+
+@pytest.mark.parametrize("last_world", [2, 3])
+def test_a_loader_goes_back_to_a_step_from_before_the_world_size_changed(last_world):
+    machine = Machine()
+    machine.put("p", 12)
+
+    def train(world, resume, steps):
+        sharding = m.Sharding("train", ["p"], ["x"], 1, world, None, pad=True)
+        opened = machine.call(m.OpenShards(sharding, 0, resume), m.Opened)
+        ids = []
+        for step in range(opened.step, opened.step + steps):
+            for rank in range(world):
+                rows = machine.call(m.TakeShard("train", opened.plan, rank, step), m.Rows)
+                machine.call(m.Settle(rows.lease, "done"))
+                ids += ids_of(rows)
+        return opened.plan, ids
+
+    plan, _ = train(world=2, resume=None, steps=3)
+    assert train(world=3, resume=(plan, 3), steps=1) == (plan, [6, 7, 8])
+    assert train(last_world, resume=(plan, 1), steps=6 // last_world) == (plan, [2, 3, 4, 5, 6, 7])

@@ -25,7 +25,8 @@ class State:
     plan: int | None = None
     steps: dict = field(default_factory=dict)  # by number, the source and the ids
     end: int = 0  # the number of the next step to be dealt
-    position: int | None = None  # as `state_dict` saved it
+    older_steps: dict = field(default_factory=dict)  # those dealt before the loaders' arguments last changed
+    positions: list = field(default_factory=list)  # as `state_dict` saved them
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Loaders(Model):
         "step dealt", "step shared", "source passed over", "weights hold a step back", "step padded", "rank borrows",
         "tail dropped", "end of stream", "length foretold", "rank died with a batch", "consumed step comes again",
         "resumed with other arguments", "old loader refused", "waiting rank served", "load", "restart",
-        "cleared step refused",
+        "cleared step refused", "resumed before a change of arguments",
     )  # fmt: skip
 
     def __init__(self, seed):
@@ -137,8 +138,10 @@ class Loaders(Model):
         for rank in self.ranks:
             self.stop(rank)
         state = self.state
-        if sharding != state.sharding:
-            for number, (source, ids) in state.steps.items():
+        if sharding != state.sharding or position in state.older_steps:
+            self.seen["resumed before a change of arguments"] += position in state.older_steps
+            steps = state.older_steps | state.steps
+            for number, (source, ids) in steps.items():
                 if position is None:
                     self.mark(source, [row for row in ids if state.rows[source][row] != CONSUMED], FREE)
                 else:
@@ -149,7 +152,8 @@ class Loaders(Model):
             state.sharding = sharding
             state.steps = {}
             state.end = position or 0
-            state.position = position
+            state.older_steps = {number: its for number, its in steps.items() if number < state.end}
+            state.positions = [saved for saved in state.positions if position is not None and saved <= position]
         self.ranks = [self.open(number, position) for number in range(sharding.world)]
 
     @step(2)
@@ -169,12 +173,13 @@ class Loaders(Model):
     @step(3)
     def save_the_position(self):
         """Every rank has had the steps before it, and may not yet have acknowledged the last."""
-        self.state.position = min(rank.leases[0][1] + 1 if rank.leases else rank.step for rank in self.ranks)
+        self.state.positions.append(min(rank.leases[0][1] + 1 if rank.leases else rank.step for rank in self.ranks))
 
     @step(2)
     def the_job_resumes(self):
-        if self.state.position is not None:
-            self.start_job(self.random.choice([self.state.sharding, self.pick_sharding()]), self.state.position)
+        if self.state.positions:
+            position = self.random.choice(self.state.positions)
+            self.start_job(self.random.choice([self.state.sharding, self.pick_sharding()]), position)
 
     # Steps
 
@@ -305,7 +310,7 @@ class Loaders(Model):
         if self.checkpoint:
             self.load(self.checkpoint[0])
             self.state = copy.deepcopy(self.checkpoint[1])
-            self.start_job(self.state.sharding, self.random.choice([None, self.state.position]))
+            self.start_job(self.state.sharding, self.random.choice([None, *self.state.positions]))
 
     def check(self):
         self.machine.controller.check_invariants()

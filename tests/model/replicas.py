@@ -267,6 +267,7 @@ class Replicas(Model):
             return
         moved, values_then = self.move
         self.move = None
+        self.note_drains()
         if all(len(self.holders(stored)) == len(stored.units) for stored in moved.extents):
             same(self.ask(moved), None)
             self.seen["rows changed during a move"] += values_then != self.values

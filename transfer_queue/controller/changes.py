@@ -94,7 +94,7 @@ class StartPlan(Message):
     id: int
     sharding: m.Sharding
     step: int  # the next to be dealt
-    past: list[tuple[str, bytes]] = []  # the steps before it, for a loader that cycles
+    past: list[tuple[str, bytes]] = []  # the steps before it, for a loader that cycles or goes back
 
 
 class Deal(Message):

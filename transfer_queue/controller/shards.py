@@ -27,6 +27,16 @@ from transfer_queue.wire.image import Plan
 _ENDS_KEPT = 1024
 
 
+def _is_inherited(plan: Plan, step: int) -> bool:
+    """Whether the step was dealt for a loader with other arguments, so that its rows must be dealt anew."""
+    first_of_its_own = plan.end - sum(plan.counts.values())
+    return not plan.sharding.cycle and plan.first <= step < first_of_its_own
+
+
+def _can_resume(plan: Plan, plan_id: int, step: int) -> bool:
+    return plan.id == plan_id and step <= plan.end and not _is_inherited(plan, step)
+
+
 class Shards:
     def __init__(self, store: Store, takes: Takes) -> None:
         self._store, self._takes = store, takes
@@ -44,7 +54,7 @@ class Shards:
         self._want(sharding, sharding.sources[0])
         plan = store.plan_for(sharding.task, sharding.sources[0])
         plan_id, step = request.resume or (secrets.randbits(62), 0)
-        if plan is None or plan.sharding != sharding or (request.resume and (plan.id != plan_id or plan.end < step)):
+        if plan is None or plan.sharding != sharding or (request.resume and not _can_resume(plan, plan_id, step)):
             plan = self._start(plan_id, sharding, step)
         unfinished = self._unfinished_steps(plan)
         if request.resume:
@@ -72,13 +82,24 @@ class Shards:
     def _start(self, plan_id: int, sharding: m.Sharding, step: int) -> Plan:
         """Whatever is not consumed is dealt anew: rows may come again, but none is skipped."""
         store = self._store
-        replaced = [plan for plan in store.plans if plan.sharding.task == sharding.task and plan.sharding != sharding]
-        if old := next((plan for plan in (*replaced, *reversed(self._replaced)) if plan.id == plan_id), None):
+        replaced = [
+            plan
+            for plan in store.plans
+            if plan.sharding.task == sharding.task
+            and (plan.sharding != sharding or (plan.id == plan_id and _is_inherited(plan, step)))
+        ]
+        past: list[tuple[str, bytes]] = []
+        old = next((plan for plan in (*replaced, *reversed(self._replaced)) if plan.id == plan_id), None)
+        if old and old.sharding.task == sharding.task:
             for number, (name, ids) in enumerate(old.deals, old.first):
-                if name in store.partitions and name in sharding.sources and old.sharding.task == sharding.task:
+                if name in store.partitions and name in sharding.sources:
                     store.record(ch.Mark(name, sharding.task, ids, CONSUMED if number < step else FRESH))
+            if old.first <= step <= old.end:  # a loader may yet go further back
+                past = old.deals[: step - old.first]
+        if sharding.cycle:
+            past = self._consumed_steps(sharding)
         self._replaced += [plan for plan in replaced if plan.id != plan_id]
-        store.record(ch.StartPlan(plan_id, sharding, step, self._consumed_steps(sharding) if sharding.cycle else []))
+        store.record(ch.StartPlan(plan_id, sharding, step, past))
         return store.plans[-1]
 
     def _consumed_steps(self, sharding: m.Sharding) -> list[tuple[str, bytes]]:

@@ -443,8 +443,8 @@ class Streams(Model):
     # Time and faults
 
     @step(5)
-    def time_passes(self):
-        seconds = self.random.choice([2, 2, 4, 40, 40, 62])
+    def time_passes(self, seconds=None):
+        seconds = seconds or self.random.choice([2, 2, 4, 40, 40, 62])
         now = self.machine.now + seconds
         for call in list(self.waiting):
             if call in self.waiting_puts(call.partition) and now - call.since >= STALL_SECONDS:
@@ -472,10 +472,15 @@ class Streams(Model):
         for receipt in self.receipts.values():
             if receipt.client in self.clients and receipt.held(self.partitions[receipt.take.partition]):
                 self.client_dies(receipt.client)
-                another_reads = [self.time_passes, self.read_under_a_receipt]
-                for then in [*self.random.choice([[self.put_new_rows], another_reads]), self.time_passes]:
+                self.serve_waiting_calls()
+                if self.chance(0.5):
+                    self.put_new_rows()
+                else:  # another process has its metadata
+                    self.time_passes(40)
                     self.serve_waiting_calls()
-                    then()
+                    self.read(receipt)
+                self.serve_waiting_calls()
+                self.time_passes()
                 return
 
     @step(2)

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-COPIES = "tests/test_copies_in_progress.py"
-WORK = "tests/test_work_done.py"
+COPIES = "tests/integration/test_copies_in_progress.py"
+WORK = "tests/integration/test_work_done.py"
 CAUGHT = "caught"
 
 
@@ -30,19 +30,19 @@ class Mutant(NamedTuple):
 
 MUTANTS = {
     "readers-pin-nothing": Mutant(
-        path="storage/server.py",
+        path="unit/server.py",
         right="self._pins[peer] += slots or ()",
         wrong="(self._shelf.release if isinstance(request, m.Pin) else self._pins[peer].extend)(slots or ())",
         tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_reused"],
     ),
     "pin-released-before-zmq-has-sent": Mutant(
-        path="storage/server.py",
+        path="unit/server.py",
         right="if tracker.done:",
         wrong="if True:",
         tests=[f"{COPIES}::test_memory_that_zmq_has_yet_to_send_is_not_reused"],
     ),
     "pinned-extent-is-spilled": Mutant(
-        path="storage/shelf.py",
+        path="unit/extents.py",
         right="in queue.items() if not slot.pins",
         wrong="in queue.items()",
         tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_spilled"],
@@ -63,7 +63,7 @@ MUTANTS = {
         ],
     ),
     "each-take-rescans-all-rows": Mutant(
-        path="controller/ready.py",
+        path="controller/state/ready.py",
         right="changed_since(self._position)",
         wrong="changed_since(None)",
         tests=[f"{WORK}::test_a_take_does_not_go_through_all_the_rows"],

@@ -10,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-from tqctl import printer
 from tqctl.commands import checkpoint
 from tqctl.commands.bench import bench
 from tqctl.commands.clear import clear
@@ -33,6 +32,7 @@ from tqctl.commands.up import up
 from tqctl.commands.why import why
 from tqctl.failures import Code, explain
 from tqctl.options import shared, with_shared
+from tqctl.output import printer
 from transfer_queue import __version__
 
 app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tqctl import printer
 from tqctl.failures import Code, Failure
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin
-    from transfer_queue.wire.reports import ClientStatus
+    from transfer_queue.protocol.reports import ClientStatus
 
 _MOST_NAMED = 10
 

@@ -13,8 +13,8 @@ from transfer_queue.errors import TransferQueueError
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin
     from transfer_queue.cluster.discovery import Record
-    from transfer_queue.wire.info import Endpoint
-    from transfer_queue.wire.reports import PartitionSummary
+    from transfer_queue.protocol.endpoint import Endpoint
+    from transfer_queue.protocol.reports import PartitionSummary
 
 ANSWER_SECONDS = 10.0  # for a controller to answer a question, or to restart
 

@@ -6,7 +6,7 @@ Names are imported on first use, so that a process pays only for the parts that 
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from transfer_queue.collector import collection_paused
+from transfer_queue.runtime.collector import collection_paused
 
 __version__ = "0.2.0"
 
@@ -55,6 +55,7 @@ if TYPE_CHECKING:
         kv_wait,
     )
     from transfer_queue.metadata import BatchMeta, KVBatchMeta
+    from transfer_queue.protocol.endpoint import ZMQServerInfo
     from transfer_queue.sampler import (
         BaseSampler,
         GRPOGroupNSampler,
@@ -65,7 +66,6 @@ if TYPE_CHECKING:
         TokenBudgetSampler,
     )
     from transfer_queue.utils.utils import get_placement_group
-    from transfer_queue.wire.info import ZMQServerInfo
 
 _NAMES = {
     "client.admin": "Admin",
@@ -85,7 +85,7 @@ _NAMES = {
     "sampler": "BaseSampler GRPOGroupNSampler PrioritySampler RankAwareSampler SeqlenBalancedSampler "
     "SequentialSampler TokenBudgetSampler",
     "utils.utils": "get_placement_group",
-    "wire.info": "ZMQServerInfo",
+    "protocol.endpoint": "ZMQServerInfo",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

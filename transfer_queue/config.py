@@ -21,10 +21,10 @@ from omegaconf.errors import OmegaConfBaseException
 from transfer_queue import sampler as samplers
 from transfer_queue.client.settings import ClientSettings
 from transfer_queue.errors import ConfigError, InvalidRequest
+from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
+from transfer_queue.protocol.limits import EXTENT_BYTES
+from transfer_queue.protocol.messages import UnitEntry
 from transfer_queue.sampler.builtin import BuiltinSampler
-from transfer_queue.wire.info import Endpoint, ZMQServerInfo
-from transfer_queue.wire.limits import EXTENT_BYTES
-from transfer_queue.wire.messages import Member
 
 Config = dict[str, Any]
 Source = DictConfig | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -139,7 +139,7 @@ def _adopt_types(settings: Config, typed: Struct) -> None:
             settings[field.encode_name] = value
 
 
-def with_server_infos(config: Config, controller: Endpoint, roster: Mapping[int, Member]) -> DictConfig:
+def with_server_infos(config: Config, controller: Endpoint, roster: Mapping[int, UnitEntry]) -> DictConfig:
     """The effective config, from which a StreamingDataset or a client can be built."""
     config = plain(config)
     config["controller"]["zmq_info"] = ZMQServerInfo(controller)

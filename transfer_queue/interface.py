@@ -16,7 +16,7 @@ from transfer_queue.client import checkpoint
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import discovery
 from transfer_queue.errors import NotInitialized
-from transfer_queue.wire.info import Endpoint, ZMQServerInfo
+from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 
 if TYPE_CHECKING:
     from transfer_queue.client.api import TransferQueueClient

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
+from transfer_queue.checks import as_fields, as_keys, as_name, as_names
 from transfer_queue.client.access import MOST_MERGED_ROWS, Described, Target
-from transfer_queue.client.api import Where, as_fields, as_keys, encode
-from transfer_queue.client.connection import as_name, as_names
+from transfer_queue.client.api import Where, encode
 from transfer_queue.client.loop import both
 from transfer_queue.client.steps import Op
 from transfer_queue.codec.batch import Batch
@@ -19,9 +19,9 @@ from transfer_queue.codec.tensors import DataParser, row_as_columns
 from transfer_queue.errors import FieldError, InvalidRequest, WrongType, some
 from transfer_queue.interface import get_client
 from transfer_queue.metadata import KVBatchMeta
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.values import unwrap, wrap_tags, wrap_where
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.values import unwrap, wrap_tags, wrap_where
 
 Tag = Mapping[Any, Any]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
-from shell import result
+from support.shell import result
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

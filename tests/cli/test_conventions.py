@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from shell import COMMAND, Terminal, error, result, tqctl
+from support.shell import COMMAND, Terminal, error, result, tqctl
 
 import transfer_queue as tq
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from shell import COMMAND, Terminal, result, tqctl, words
 from support import eventually, numbered
+from support.shell import COMMAND, Terminal, result, tqctl, words
 
 import transfer_queue as tq
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from shell import Terminal, error, result, tqctl, words
+from support.shell import Terminal, error, result, tqctl, words
 from tensordict import NonTensorStack, TensorDict
 
 import transfer_queue as tq

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from shell import Terminal, error, result, tqctl
 from support import eventually
+from support.shell import Terminal, error, result, tqctl
 
 import transfer_queue as tq
 from transfer_queue.cluster import discovery

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from shell import COMMAND, error, result, tqctl
 from support import eventually
+from support.shell import COMMAND, error, result, tqctl
 
 from transfer_queue import Admin
 from transfer_queue.cluster import discovery, local

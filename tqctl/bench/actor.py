@@ -10,7 +10,7 @@ import ray
 
 from tqctl.bench.plan import Workload
 from transfer_queue.client.admin import Admin
-from transfer_queue.wire.info import Endpoint, ZMQServerInfo
+from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 
 if TYPE_CHECKING:
     from transfer_queue.client.api import TransferQueueClient

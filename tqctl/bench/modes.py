@@ -15,7 +15,7 @@ from tqctl.failures import Failure
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import deployment
 from transfer_queue.config import resolve
-from transfer_queue.wire.info import Endpoint
+from transfer_queue.protocol.endpoint import Endpoint
 
 _FINISH_SECONDS = 10.0
 

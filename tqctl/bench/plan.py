@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tqctl.bench.choices import Axis, Mode, Placement, Preset
 from transfer_queue.errors import InvalidRequest
-from transfer_queue.wire.info import Endpoint
+from transfer_queue.protocol.endpoint import Endpoint
 
 STRING_BYTES = 1024
 _SWEPT_CLIENTS = 8

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tqctl import printer
 from tqctl.bench.choices import Axis
 from tqctl.bench.results import Change, Report, Result
+from tqctl.output import printer
 
 _NOUNS = {Axis.SIZES: "rows", Axis.FIELDS: "fields", Axis.CLIENTS: "clients"}
 

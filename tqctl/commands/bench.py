@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.bench.choices import MOST_CLIENTS, Axis, Mode, Placement, Preset
 from tqctl.failures import Code, Failure
 from tqctl.options import shared
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from tqctl.bench.plan import Attached, Case, Plan

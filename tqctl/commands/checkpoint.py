@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tqctl import printer, safety, target
+from tqctl import safety, target
 from tqctl.options import Yes
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from transfer_queue.client.checkpoint import Summary

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tqctl import printer, safety, target
+from tqctl import safety, target
 from tqctl.failures import Code, Failure
 from tqctl.options import Partition, Yes
+from tqctl.output import printer
 
 _COMPARISON = re.compile(r"\s*([^=!<>]*[^=!<>\s])\s*(==|!=|<=|>=|=|<|>)\s*([^=<>\s].*?)\s*", re.DOTALL)
 _HINT = """Write status=done, 'version<7' or '{"version": {"in": [3, 4]}}'."""

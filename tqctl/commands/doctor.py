@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Literal
 
 import typer
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.failures import Code, Failure, explain
+from tqctl.output import printer
 from transfer_queue import __version__
 from transfer_queue.errors import TransferQueueError, some
 
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin, Reach
-    from transfer_queue.wire.reports import Status
+    from transfer_queue.protocol.reports import Status
 
 Verdict = Literal["ok", "warning", "failed"]
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}

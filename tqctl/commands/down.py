@@ -2,14 +2,15 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tqctl import printer, safety, target
+from tqctl import safety, target
 from tqctl.options import Yes, shared
+from tqctl.output import printer
 from transfer_queue.errors import TransferQueueError
 
 if TYPE_CHECKING:
     from transfer_queue.cluster.discovery import Record
     from transfer_queue.cluster.local import Cluster
-    from transfer_queue.wire.info import Endpoint
+    from transfer_queue.protocol.endpoint import Endpoint
 
 
 @dataclass

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tqctl import printer, safety, target
+from tqctl import safety, target
 from tqctl.failures import Code, Failure
 from tqctl.options import AllowPickle, Output, Partition, Yes, shared
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from tqctl.preview import Row
+    from tqctl.output.preview import Row
     from transfer_queue.client.admin import Reading
     from transfer_queue.codec.batch import Batch
-    from transfer_queue.wire.reports import FieldStatus, PartitionStatus
+    from transfer_queue.protocol.reports import FieldStatus, PartitionStatus
 
 _SHOWN = 10
 _NARROWEST = 22  # for a column whose values are cut
@@ -110,7 +111,7 @@ def _why_nothing_is_ready(status: "PartitionStatus", task: str, fields: list[str
 
 
 def _export(reading: "Reading", out: Path, force: bool, allow_pickle: bool, columns: "dict[str, FieldStatus]") -> None:
-    from tqctl import files
+    from tqctl import formats
 
     with contextlib.ExitStack() as bar:
         update = bar.enter_context(printer.progress("Reading", in_bytes=True))
@@ -122,14 +123,17 @@ def _export(reading: "Reading", out: Path, force: bool, allow_pickle: bool, colu
             bar.close()  # the file's form depends on all of the rows, so it is written only now
             bar.enter_context(printer.progress("Writing"))
 
-        files.write(counted(), out, force=force, allow_pickle=allow_pickle, fields=columns)
+        formats.write(counted(), out, force=force, allow_pickle=allow_pickle, fields=columns)
 
 
 def _show(reading: "Reading", allow_pickle: bool) -> None:
-    from tqctl import files, preview
+    from tqctl import formats
+    from tqctl.output import preview
 
     if shared.output is Output.json:
-        printer.stream_json("rows", (row for batch in reading.batches for row in files.json_rows(batch, allow_pickle)))
+        printer.stream_json(
+            "rows", (row for batch in reading.batches for row in formats.json_rows(batch, allow_pickle))
+        )
     else:
         printer.show([row for batch in reading.batches for row in preview.previews(batch, allow_pickle)], _view)
 

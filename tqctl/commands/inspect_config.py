@@ -3,8 +3,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.options import Watch
+from tqctl.output import printer
 
 
 def config(

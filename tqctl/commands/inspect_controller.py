@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tqctl import latency, printer, target
+from tqctl import target
 from tqctl.options import Watch
+from tqctl.output import latency, printer
 
 if TYPE_CHECKING:
-    from transfer_queue.wire.reports import ControllerStatus, Status
+    from transfer_queue.protocol.reports import ControllerStatus, Status
 
 
 @dataclass
@@ -27,7 +28,7 @@ def _controller(status: "Status") -> Controller:
 
 
 def _view(result: Controller) -> printer.Parts:
-    from transfer_queue.wire.info import join_address
+    from transfer_queue.protocol.endpoint import join_address
 
     one = result.controller
     yield printer.facts(

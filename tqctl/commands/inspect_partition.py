@@ -1,12 +1,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.options import AnyPartition, Watch
+from tqctl.output import printer
 from transfer_queue.errors import some
 
 if TYPE_CHECKING:
-    from transfer_queue.wire.reports import FieldStatus, PartitionStatus, PartitionSummary
+    from transfer_queue.protocol.reports import FieldStatus, PartitionStatus, PartitionSummary
 
 
 @dataclass

@@ -4,14 +4,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tqctl import printer, target
+from tqctl import formats, target
 from tqctl.commands.get import block
 from tqctl.options import AllowPickle, Output, Partition, Watch, shared
+from tqctl.output import printer
 from transfer_queue.errors import StorageKeyNotFoundError
 
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin
-    from transfer_queue.wire.reports import SampleStatus
+    from transfer_queue.protocol.reports import SampleStatus
 
 
 @dataclass
@@ -47,20 +48,20 @@ def _look_up(admin: "Admin", partition: str, key: str) -> "SampleStatus":
 
 
 def _fetch(admin: "Admin", partition: str, key: str, allow_pickle: bool) -> Sample:
-    from tqctl import files, preview
+    from tqctl.output import preview
     from transfer_queue.codec.batch import Batch
 
     status = _look_up(admin, partition, key)
     batch = Batch(1, {}, None, [status.tag]) if status.lost else next(admin.read(partition, status.id).batches)
     if shared.output is Output.json:
-        row = files.json_rows(batch, allow_pickle)[0]
+        row = formats.json_rows(batch, allow_pickle)[0]
     else:
         row = vars(preview.previews(batch, allow_pickle)[0])
     return Sample(partition, status.id, status.key, status.age, status.lost, row["tag"], row["fields"], status.tasks)
 
 
 def _view(sample: Sample) -> printer.Parts:
-    from tqctl.preview import Row
+    from tqctl.output.preview import Row
 
     name = f"#{sample.id}" if sample.key is None else f"{sample.key!r} (#{sample.id})"
     yield printer.text(f"{name} in {sample.partition!r}, put {printer.duration(sample.age)} ago", "bold")

@@ -1,13 +1,14 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.options import Watch
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from transfer_queue.wire.reports import Status, UnitStatus
+    from transfer_queue.protocol.reports import Status, UnitStatus
 
 
 @dataclass

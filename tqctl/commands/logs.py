@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.failures import Code, Failure
+from tqctl.output import printer
 from transfer_queue.errors import some
 
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+) (\w+) (.*)")

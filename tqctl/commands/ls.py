@@ -1,8 +1,9 @@
 import contextlib
 from dataclasses import dataclass
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.options import shared
+from tqctl.output import printer
 from transfer_queue.errors import TransferQueueError
 
 

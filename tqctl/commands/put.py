@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.failures import Code, Failure
 from tqctl.options import Partition
+from tqctl.output import printer
 
 if TYPE_CHECKING:
-    from tqctl.files.reading import Load
+    from tqctl.formats.reading import Load
     from transfer_queue.codec.batch import Batch
 
 
@@ -78,9 +79,9 @@ def put(
 
 def _refuse_file_as_partition(partition: str) -> None:
     """After `tqctl put shards/*.parquet`, the first shard would name the partition, and its rows would be missing."""
-    from tqctl import files
+    from tqctl import formats
 
-    looks_like_a_path = os.sep in partition or files.has_known_extension(Path(partition))
+    looks_like_a_path = os.sep in partition or formats.has_known_extension(Path(partition))
     if partition == "-" or (looks_like_a_path and os.path.isfile(partition)):
         hint = f"Name the partition first: tqctl put PARTITION {partition}"
         raise Failure(f"the partition is missing: {partition!r} is a file to load", hint, Code.USAGE)
@@ -107,11 +108,11 @@ def _made_up(rows: int, seed: int | None, update: Callable[..., None]) -> "Itera
 
 
 def _read(paths: list[str], key_column: str | None, types: dict[str, str], update: Callable[..., None]) -> "Load":
-    from tqctl import files
+    from tqctl import formats
 
     total = sum(os.path.getsize(path) for path in paths if path != "-")  # a missing file fails before any is read
     update(total=None if "-" in paths else total)
-    return files.read(paths, key_column, lambda done: update(advance=done), types)
+    return formats.read(paths, key_column, lambda done: update(advance=done), types)
 
 
 def _view(result: Stored) -> printer.Parts:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tqctl import printer, target
+from tqctl import target
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin

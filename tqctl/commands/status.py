@@ -2,15 +2,16 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.commands.inspect_units import state_of
 from tqctl.failures import Code
 from tqctl.options import Watch, shared
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from transfer_queue.wire.reports import Status
+    from transfer_queue.protocol.reports import Status
 
 
 def status(watch: Watch = False) -> None:

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tqctl import latency, printer, target
+from tqctl import target
 from tqctl.commands.inspect_units import state_of
 from tqctl.commands.status import headline, warnings
+from tqctl.output import latency, printer
 
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin
-    from transfer_queue.wire.reports import Status
+    from transfer_queue.protocol.reports import Status
 
 _HISTORY = 20
 _MOST_BACKLOGS = 100

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.commands.inspect_config import flattened
 from tqctl.failures import Code, Failure
 from tqctl.options import shared
+from tqctl.output import printer
 
 if TYPE_CHECKING:
     from transfer_queue.cluster.discovery import Record

@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tqctl import printer, target
+from tqctl import target
 from tqctl.options import AnyPartition, Watch
+from tqctl.output import printer
 
 if TYPE_CHECKING:
-    from transfer_queue.wire.reports import Stall
+    from transfer_queue.protocol.reports import Stall
 
 _REMEDIES = {
     "missing_field": "Look at the stage that writes that field.",
@@ -33,7 +34,7 @@ def why(partition: AnyPartition = None, watch: Watch = False) -> None:
 
 
 def _view(result: Why) -> printer.Parts:
-    from transfer_queue.wire.reports import MOST_STALLS
+    from transfer_queue.protocol.reports import MOST_STALLS
 
     if not result.stalls:
         yield "Nobody is waiting."

@@ -12,7 +12,7 @@ import numpy as np
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.session import Session, Staging
 from transfer_queue.client.settings import ClientSettings
-from transfer_queue.client.steps import Backoff, Offer, Op, Point
+from transfer_queue.client.steps import Backoff, MergeablePut, Op, Point
 from transfer_queue.client.transfers import TARGET_BITS, Missed, NoRoom, Transfers
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column, arrange
@@ -25,12 +25,12 @@ from transfer_queue.errors import (
     UnitUnavailable,
     some,
 )
-from transfer_queue.wire import buffers
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.buffers import Buffer
-from transfer_queue.wire.cells import ADDRESS, SIZE, Ints
-from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES, MAX_PUT_ROWS
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.cells import ADDRESS, SIZE, Ints
+from transfer_queue.protocol.limits import EXTENT_BITS, EXTENT_BYTES, MAX_PUT_ROWS
+from transfer_queue.runtime import buffers
+from transfer_queue.runtime.buffers import Buffer
 
 if TYPE_CHECKING:
     pass
@@ -154,7 +154,7 @@ class Access:
             # Merged puts share a deadline, so they must be from the same second.
             group = partition, batch.keys is None, tuple(batch.columns), deadline.second
             together = functools.partial(self._put_together, partition, deadline)
-            merged: m.Written | None = yield Offer(group, batch.keys or (), nbytes, batch, together)
+            merged: m.Written | None = yield MergeablePut(group, batch.keys or (), nbytes, batch, together)
             if merged is not None:
                 return merged
         else:
@@ -177,7 +177,7 @@ class Access:
             first = end
         return results
 
-    def put_stream(self, partition: str, batches: Iterable[Batch], deadline: Deadline) -> Op[m.Amount]:
+    def put_batches(self, partition: str, batches: Iterable[Batch], deadline: Deadline) -> Op[m.Amount]:
         """Copies each batch in as it comes, and commits them all at once."""
         outlines = []
         amount = m.Amount(0, 0)
@@ -259,7 +259,7 @@ class Access:
                 request.hold = request.hold or self.session.new_number()
         finally:
             if request.hold:
-                self.session.notify(m.Thaw(request.hold))
+                self.session.notify(m.ReleaseHold(request.hold))
         self.session.record_time("get", started)
         rows = located.rows[0]
         batch = Batch(sum(len(some.ids) for some in located.rows) // 8, columns, rows.keys)
@@ -267,7 +267,7 @@ class Access:
         return batch
 
     def _read(
-        self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, deadline: Deadline
+        self, described: Described, extents: dict[int, m.StoredExtent], allocate: Allocator, deadline: Deadline
     ) -> dict[str, Column]:
         columns, ranges = {}, []
         if described and len(next(iter(described.values()))[0]) == 1:
@@ -285,7 +285,7 @@ class Access:
         return columns
 
     def _read_row(
-        self, described: Described, extents: dict[int, m.Stored], allocate: Allocator, deadline: Deadline
+        self, described: Described, extents: dict[int, m.StoredExtent], allocate: Allocator, deadline: Deadline
     ) -> dict[str, Column]:
         """One cell needs no arranging, and numpy's fixed costs would be most of a small get."""
         columns, wanted = {}, []

@@ -9,16 +9,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from transfer_queue.client.channels import Disconnected
-from transfer_queue.client.connection import Connection, as_name, as_names
+from transfer_queue.checks import as_name, as_names
+from transfer_queue.client.connection import Connection
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.steps import run
 from transfer_queue.errors import FieldError, StorageKeyNotFoundError, TimedOut, some
-from transfer_queue.wire import messages as m
-from transfer_queue.wire import reports as r
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import MAX_COUNT
-from transfer_queue.wire.values import wrap_tags, wrap_where
+from transfer_queue.net.pools import Disconnected
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol import reports as r
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.limits import MAX_COUNT
+from transfer_queue.protocol.values import wrap_tags, wrap_where
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -130,7 +131,7 @@ class Admin:
             columns = {as_name(field, "a field's name"): column for field, column in batch.columns.items()}
             return dataclasses.replace(batch, columns=columns, keys=keys, tags=batch.tags and wrap_tags(batch.tags))
 
-        return run(access.put_stream(as_name(partition, "partition"), map(checked, batches), deadline))
+        return run(access.put_batches(as_name(partition, "partition"), map(checked, batches), deadline))
 
     def read(
         self,
@@ -180,7 +181,7 @@ class Admin:
 
     def _reading(self, rows: m.Rows, fields: list[str] | None) -> Reading:
         from transfer_queue.client.access import Described, Target
-        from transfer_queue.wire import cells as c
+        from transfer_queue.protocol import cells as c
 
         access, deadline = run(self.connection.open(None))
         ids = c.ints(rows.ids)

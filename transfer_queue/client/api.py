@@ -1,6 +1,5 @@
 """The client. Each call is written once, and offered both blocking and as `async_…`."""
 
-import array
 import contextlib
 import functools
 import time
@@ -11,9 +10,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from transfer_queue.checks import as_batch_size, as_fields, as_ids, as_keys, as_limit, as_name, as_names
 from transfer_queue.client import handwired
 from transfer_queue.client.access import Access, Described, Target
-from transfer_queue.client.connection import Connection, as_name, as_names
+from transfer_queue.client.connection import Connection
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.loop import both, drive
 from transfer_queue.client.metas import as_meta, batch_meta, empty_columns, empty_meta, note_written, target_of
@@ -21,14 +21,13 @@ from transfer_queue.client.steps import Backoff, Begin, Op, Point, run
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.layouts import Decoder, Padding
 from transfer_queue.codec.tensors import DataParser, encode_batch
-from transfer_queue.errors import FieldError, InvalidRequest, StorageKeyNotFoundError, WrongType, some
+from transfer_queue.errors import FieldError, InvalidRequest, StorageKeyNotFoundError, some
 from transfer_queue.metadata import BatchMeta
-from transfer_queue.sampler.builtin import at_least
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.info import ZMQServerInfo
-from transfer_queue.wire.limits import MAX_BATCH_SIZE, MAX_COUNT, MAX_FIELDS, MAX_PUT_ROWS
-from transfer_queue.wire.values import wrap_tags, wrap_where
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import ZMQServerInfo
+from transfer_queue.protocol.limits import MAX_BATCH_SIZE, MAX_FIELDS, MAX_PUT_ROWS
+from transfer_queue.protocol.values import wrap_tags, wrap_where
 
 Where = Mapping[str, Any] | None
 Status = tuple[torch.Tensor, torch.Tensor] | tuple[None, None]
@@ -42,37 +41,6 @@ def encode(data: Any, parser: DataParser | None, size: int | None, deadline: Dea
         raise InvalidRequest(f"a put has {len(batch.columns):,} fields; the limit is {MAX_FIELDS:,}")
     batch.columns = {as_name(field, "a field's name"): column for field, column in batch.columns.items()}
     return batch
-
-
-def as_fields(fields: Any) -> list[str]:
-    return list(dict.fromkeys(as_names(fields, "field")))
-
-
-def as_keys(keys: Any) -> list[str]:
-    if not (names := as_names(keys, "key")):
-        raise InvalidRequest("Received an empty list as keys.")
-    return names
-
-
-def as_ids(ids: Any) -> list[int]:
-    """One id stands for a list of one."""
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    try:
-        return array.array("q", ids if isinstance(ids, Iterable) else [ids]).tolist()
-    except (TypeError, OverflowError) as error:
-        raise WrongType(f"global_indexes must be 64-bit integers: {error}") from None
-
-
-def as_limit(least: int, name: str, value: Any, most: int = MAX_COUNT) -> int:
-    """A limit too large to reach, such as `sys.maxsize`, means the same as the largest that can be sent."""
-    return min(at_least(least, name, value), most)
-
-
-def as_batch_size(value: Any, most: int = MAX_BATCH_SIZE) -> int:
-    size = at_least(1, "batch_size", value)
-    if size > most:
-        raise InvalidRequest(f"batch_size is {size:,} rows; the limit is {most:,}")
-    return size
 
 
 class Lease:
@@ -216,7 +184,7 @@ class AsyncTransferQueueClient:
         rows: m.Rows = yield from self.connection.call(request, m.Rows, timeout)
         return batch_meta(rows, taken=True)
 
-    def lease(self, access: Access, request: m.Take | m.TakeShard, deadline: Deadline, **options: Any) -> Op[Lease]:
+    def lease(self, access: Access, request: m.Take | m.TakeStep, deadline: Deadline, **options: Any) -> Op[Lease]:
         decoder = self.decoder(access, **options)
         tries = Backoff(deadline)
         while True:
@@ -228,7 +196,7 @@ class AsyncTransferQueueClient:
                 yield Point.CHECK
                 lease.meta = batch_meta(rows, taken=True)
                 lease.batch = yield from self._read_meta(access, lease.meta, decoder, deadline)
-                if isinstance(request, m.TakeShard):
+                if isinstance(request, m.TakeStep):
                     repeated = [False] * (lease.meta.size - rows.repeated) + [True] * rows.repeated
                     lease.meta.extra_info.update(source=rows.partition, repeated=repeated)
                 yield Point.HANDOVER

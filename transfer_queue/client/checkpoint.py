@@ -19,13 +19,11 @@ import numpy as np
 import xxhash
 
 from transfer_queue.client.access import Access
-from transfer_queue.client.channels import close_after_fork
 from transfer_queue.client.connection import Connection
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.session import Staging
 from transfer_queue.client.steps import Backoff, run
 from transfer_queue.client.transfers import Missed, NoRoom
-from transfer_queue.client.workers import CORES, run_each
 from transfer_queue.errors import (
     CapacityError,
     CheckpointError,
@@ -34,13 +32,15 @@ from transfer_queue.errors import (
     TimedOut,
     UnitUnavailable,
 )
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import image_v1
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.buffers import allocate
-from transfer_queue.wire.image import Image
-from transfer_queue.wire.limits import EXTENT_BYTES, MAX_CONTROLLER_MESSAGE
-from transfer_queue.wire.values import encode
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol import snapshot_v1
+from transfer_queue.protocol.limits import EXTENT_BYTES, MAX_CONTROLLER_MESSAGE
+from transfer_queue.protocol.snapshot import Snapshot
+from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.buffers import allocate
+from transfer_queue.runtime.fork import close_after_fork
+from transfer_queue.runtime.workers import CORES, run_each
 
 VERSION = 2
 _OLDEST_VERSION = 1
@@ -71,7 +71,7 @@ class Summary(msgspec.Struct):
 
 
 class _Index(msgspec.Struct):
-    image: msgspec.Raw  # an Image, whose addresses are offsets in the data file
+    image: msgspec.Raw  # an Snapshot, whose addresses are offsets in the data file
     checksums: list[int]
 
 
@@ -135,7 +135,7 @@ class _Hold:
     def __init__(self, access: Access) -> None:
         self._session = access.session
         self.number = access.session.new_number()
-        self.extents: dict[int, m.Stored] = {}
+        self.extents: dict[int, m.StoredExtent] = {}
         self._unread: Counter[int] = Counter()  # bytes, by extent
         self._lock = threading.Lock()
 
@@ -146,12 +146,12 @@ class _Hold:
         read = c.bytes_by_extent([np.stack([addresses, sizes], axis=1)])
         with self._lock:
             self._unread.subtract(read)
-            keys = [self.extents[extent_id].key for extent_id in read if not self._unread[extent_id]]
+            keys = [self.extents[extent_id].extent_key for extent_id in read if not self._unread[extent_id]]
         if keys:
-            self._session.notify(m.Thaw(self.number, keys))
+            self._session.notify(m.ReleaseHold(self.number, keys))
 
     def release(self) -> None:
-        self._session.notify(m.Thaw(self.number))
+        self._session.notify(m.ReleaseHold(self.number))
 
 
 def _sync_folder(folder: Path) -> None:
@@ -237,9 +237,9 @@ def _save_generation(
     for tries_left in reversed(range(_TRIES)):
         hold = _Hold(access)
         try:
-            frozen: m.Frozen = run(access.call(m.Freeze(hold.number, skip_lost), m.Frozen, deadline))
+            frozen: m.HeldSnapshot = run(access.call(m.HoldSnapshot(hold.number, skip_lost), m.HeldSnapshot, deadline))
             hold.extents = frozen.extents
-            image = msgspec.msgpack.decode(frozen.image, type=Image)
+            image = msgspec.msgpack.decode(frozen.image, type=Snapshot)
             addresses, sizes = _repack(image)
             checksums = _write_data(access, folder / "data", addresses, sizes, hold, deadline, progress)
             break
@@ -267,7 +267,7 @@ def _save_generation(
     )
 
 
-def _repack(image: Image) -> tuple[c.Ints, c.Ints]:
+def _repack(image: Snapshot) -> tuple[c.Ints, c.Ints]:
     """Points the image's cells into a file of only the live bytes. Returns where those bytes are now."""
     packed = [cells for partition in image.partitions.values() for cells in partition.columns.values()]
     addresses, sizes = c.distinct_ranges(list(map(c.lines_of, packed)))
@@ -378,7 +378,7 @@ def load(connection: Connection, folder: Folder, timeout: float, progress: Progr
                     with Staging(access.session) as staging:
                         _stage(access, staging, blocks, deadline, _Counter(total, progress))
                         deadline.renew()
-                        run(access.call(m.Restore(bytes(index.image), staging.extents), None, deadline))
+                        run(access.call(m.LoadSnapshot(bytes(index.image), staging.extents), None, deadline))
                     break
                 except ExtentsDropped:
                     if not tries_left:
@@ -393,7 +393,7 @@ def _read_index(path: Path, summary: Summary) -> _Index:
     try:
         index = msgspec.msgpack.decode(data, type=_Index)
         if summary.version == 1:
-            index.image = msgspec.Raw(image_v1.upgrade(bytes(index.image)))
+            index.image = msgspec.Raw(snapshot_v1.upgrade(bytes(index.image)))
     except (msgspec.DecodeError, RecursionError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise CheckpointError(f"{path} is malformed: {error!r}") from error
     return index

@@ -1,21 +1,19 @@
 """A connection that is made on first use, and made anew in a forked child."""
 
-import numbers
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from transfer_queue.checks import as_seconds
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.session import Session
 from transfer_queue.client.settings import CONNECT_TIMEOUT, ClientSettings
 from transfer_queue.client.steps import Begin, Op, run
-from transfer_queue.errors import InvalidRequest, NotInitialized, WrongType
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import MAX_NAME_LENGTH
-from transfer_queue.wire.values import is_text
+from transfer_queue.errors import NotInitialized
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import Endpoint
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -88,7 +86,7 @@ class Connection:
 
     def _begin(self, here: _PerProcess, timeout: float | None, may_merge: bool) -> Op[Deadline]:
         """Starts the call's deadline, and connects within it if this is the first call."""
-        deadline = Deadline(self._default_timeout(here) if timeout is None else _seconds(timeout))
+        deadline = Deadline(self._default_timeout(here) if timeout is None else as_seconds(timeout))
         yield Begin(deadline, self if may_merge else None)
         if here.session is None or not here.session.has_connected:
             yield from self.session.await_link(deadline)
@@ -102,28 +100,3 @@ class Connection:
         if here.session is None or not here.session.has_connected:
             return CONNECT_TIMEOUT
         return float(here.session.config["client"]["timeout"])
-
-
-def _seconds(timeout: Any) -> float:
-    if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
-        raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
-    return float(timeout)
-
-
-def as_name(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise WrongType(f"{what} must be a string, not {value!r:.80}")
-    if len(value) > MAX_NAME_LENGTH:
-        raise InvalidRequest(f"{what} {value[:40]!r}… is longer than {MAX_NAME_LENGTH:,} characters")
-    if not (value.isascii() or is_text(value)):
-        raise InvalidRequest(f"{what} {value!r:.80} is not valid Unicode")
-    return value if type(value) is str else "".join(value)
-
-
-def as_names(values: Any, what: str) -> list[str]:
-    """One string stands for a list of one."""
-    if isinstance(values, str):
-        return [as_name(values, what)]
-    if not isinstance(values, Iterable):
-        raise WrongType(f"expected a list of {what}s, not {values!r:.80}")
-    return [as_name(value, what) for value in values]

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from transfer_queue.client.channels import Disconnected
 from transfer_queue.client.connection import Connection
 from transfer_queue.client.settings import ClientSettings
 from transfer_queue.client.steps import Op
-from transfer_queue.client.units import UnitLink
+from transfer_queue.client.units import UnitClient
 from transfer_queue.config import packaged
 from transfer_queue.errors import ConfigError, UnitUnavailable
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.info import ZMQServerInfo
+from transfer_queue.net.pools import Disconnected
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import ZMQServerInfo
 
 _KEYS = set(ClientSettings.__struct_fields__) - {"replicas"}
 
@@ -51,7 +51,7 @@ def introduce_units(connection: Connection, config: Mapping[str, Any]) -> Op[Non
         raise ConfigError("the config has no storage_unit_infos, and the controller has no units yet")
     strangers = [info.endpoint for info in infos if info.endpoint.name not in known]
     for endpoint in strangers:
-        link = UnitLink(endpoint, zmq_only=True)
+        link = UnitClient(endpoint, zmq_only=True)
         try:
             link.ask(m.Join(connection.controller), None, functools.partial(deadline.check, endpoint))
         except Disconnected as error:

@@ -10,15 +10,15 @@ from typing import Protocol
 
 import msgspec
 
-from transfer_queue.client.channels import Check, Pool, diagnosed, open_stream, receive, send
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.steps import Bell, Op, Wait
 from transfer_queue.errors import OutOfResources, Refused, TransferQueueError, Unreachable
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.stream import Stream
-from transfer_queue.wire.threads import supervised
-from transfer_queue.wire.values import encode, leave_pickled
+from transfer_queue.net.pools import Pool, diagnosed
+from transfer_queue.net.stream import Check, Stream, dial
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.values import encode, leave_pickled
+from transfer_queue.runtime.threads import supervised
 
 Push = m.Answer | m.Roster | m.StillWriting | m.Goodbye
 
@@ -39,9 +39,7 @@ class Link:
         self.client = welcome.client
         self.number = welcome.link
         self.memory = memory  # changes when the controller no longer remembers this client's calls
-        self.streams = Pool(
-            _POOL_SIZE, controller, lambda check: open_stream(controller.stream_address, controller, check)
-        )
+        self.streams = Pool(_POOL_SIZE, controller, lambda check: dial(controller, check))
         self.broken = False
         self._sending = threading.Lock()
 
@@ -49,7 +47,7 @@ class Link:
         deadline = Deadline(_SEND_SECONDS)
         try:
             with self._sending:
-                send(self.stream, encode(message), lambda: deadline.check("the controller"))
+                self.stream.send(encode(message), lambda: deadline.check("the controller"))
         except OSError:
             self.replace()
 
@@ -157,17 +155,17 @@ class Lifeline:
     def _open(self) -> Link:
         old = self.link
         check = self._check_within(_WELCOME_SECONDS)
-        stream = open_stream(self._controller.stream_address, self._controller, check)
+        stream = dial(self._controller, check)
         try:
             self.host = stream.socket.getsockname()[0]
             if ipaddress.ip_address(self.host).is_loopback:
                 self.host = self._controller.host
-            send(stream, encode(self._listener.hello(self.host, old.client if old else None)), check)
-            welcome = _decode_welcome(receive(stream, check))
+            stream.send(encode(self._listener.hello(self.host, old.client if old else None)), check)
+            welcome = _decode_welcome(stream.receive(check))
             if isinstance(welcome, m.Answer):
                 assert welcome.failure
                 raise welcome.failure.error()
-            stream.socket.settimeout(_IDLE_SECONDS)
+            stream.socket.settimeout(_IDLE_SECONDS)  # an idle client need not wake at every slice
             self._listener.on_welcome(welcome)
         except BaseException:
             stream.close()
@@ -192,7 +190,7 @@ class Lifeline:
             with contextlib.suppress(OSError):
                 self._listener.on_idle()
                 while not self.ended:
-                    self._listener.on_push(_decode_push(receive(link.stream, check)))
+                    self._listener.on_push(_decode_push(link.stream.receive(check)))
         finally:
             link.broken = True
             link.streams.close()

@@ -16,7 +16,7 @@ from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.steps import (
     LONGEST_WAIT,
     Begin,
-    Offer,
+    MergeablePut,
     Op,
     Point,
     Sending,
@@ -26,9 +26,9 @@ from transfer_queue.client.steps import (
     rename,
     run,
 )
-from transfer_queue.client.workers import latecomers, steppers
 from transfer_queue.errors import OutOfResources
-from transfer_queue.wire.limits import EXTENT_BYTES
+from transfer_queue.protocol.limits import EXTENT_BYTES
+from transfer_queue.runtime.workers import latecomers, steppers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -236,9 +236,9 @@ class _Merger:
 
 
 def _advance_together(calls: list[_Run]) -> list[Step | _Done]:
-    """Gives each call's next step. One that is left at its `Offer` goes on alone."""
+    """Gives each call's next step. One that is left at its `MergeablePut` goes on alone."""
     steps = [call.advance() for call in calls]
-    offers = {position: step for position, step in enumerate(steps) if type(step) is Offer}
+    offers = {position: step for position, step in enumerate(steps) if type(step) is MergeablePut}
     for group in _groups(offers):
         members = [calls[position] for position in group]
         if members[-1].deadline.is_overdue:  # an earlier group met a silent server; alone, they fail side by side
@@ -269,11 +269,11 @@ class _Group:
     keys: set[str | None] = field(default_factory=set)
     nbytes: int = 0
 
-    def has_room_for(self, offer: Offer) -> bool:
+    def has_room_for(self, offer: MergeablePut) -> bool:
         return self.keys.isdisjoint(offer.keys) and self.nbytes <= _MERGED_BYTES and len(self.positions) < _MERGED_PUTS
 
 
-def _groups(offers: dict[int, Offer]) -> Iterator[list[int]]:
+def _groups(offers: dict[int, MergeablePut]) -> Iterator[list[int]]:
     """In the order of their first members."""
     groups: list[_Group] = []
     filling: dict[Hashable, _Group] = {}

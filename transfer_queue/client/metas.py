@@ -11,9 +11,9 @@ from transfer_queue.codec.layouts import schema_of
 from transfer_queue.codec.tensors import columns_of, empty_column
 from transfer_queue.errors import WrongType
 from transfer_queue.metadata import BatchMeta, Grants
-from transfer_queue.schema import describe_column
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import messages as m
+from transfer_queue.metadata.schema import describe_column
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
 
 _EMPTY_COLUMN = "empty_column"
 

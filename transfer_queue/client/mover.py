@@ -10,10 +10,10 @@ from transfer_queue.client.session import Staging
 from transfer_queue.client.steps import run
 from transfer_queue.client.transfers import Missed, NoRoom
 from transfer_queue.errors import TimedOut
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.buffers import allocate
-from transfer_queue.wire.threads import supervised
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
+from transfer_queue.runtime.buffers import allocate
+from transfer_queue.runtime.threads import supervised
 
 _TIMEOUT = 20.0
 _IDLE_TIMEOUT = 3600.0

@@ -17,11 +17,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import msgspec
 
-from transfer_queue.client.channels import Disconnected, ask
 from transfer_queue.client.deadline import GRACE, Deadline
 from transfer_queue.client.lifeline import Lifeline, Link, Push
 from transfer_queue.client.steps import Backoff, Bell, Op, Point, Sending, Wait, run
-from transfer_queue.client.workers import notifiers
 from transfer_queue.errors import (
     InvalidRequest,
     NotInitialized,
@@ -31,19 +29,22 @@ from transfer_queue.errors import (
     TransferQueueError,
     Unreachable,
 )
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import MAX_CONTROLLER_MESSAGE, SERIAL_BITS
-from transfer_queue.wire.stream import Stream, decode_answer
-from transfer_queue.wire.values import encode, leave_pickled, load_pickled
+from transfer_queue.net.pools import Disconnected
+from transfer_queue.net.stream import Stream
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.limits import EXTENT_NUMBER_BITS, MAX_CONTROLLER_MESSAGE
+from transfer_queue.protocol.messages import decode_answer
+from transfer_queue.protocol.values import encode, leave_pickled, load_pickled
+from transfer_queue.runtime.workers import notifiers
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T")
 
-_UNDOABLE = (m.Take, m.TakeShard)
-_CHANGES = (m.Commit, m.Settle, m.Clear, m.ClearPartition, m.Reset, m.Seal, m.Configure, m.Restore, m.Moved)
+_UNDOABLE = (m.Take, m.TakeStep)
+_CHANGES = (m.Commit, m.Settle, m.Clear, m.ClearPartition, m.Reset, m.Seal, m.Configure, m.LoadSnapshot, m.Moved)
 
 
 @functools.cache
@@ -82,7 +83,7 @@ class Staging:
 
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self.extents: list[m.Stored] = []
+        self.extents: list[m.StoredExtent] = []
 
     def __enter__(self) -> "Staging":
         # Weakly, in case a KeyboardInterrupt skips `__exit__`: the controller then asks, and hears that they are free.
@@ -96,7 +97,7 @@ class Staging:
 
     def abandon(self, first: int = 0) -> None:
         """The extents from this position on."""
-        copies = [(extent.key, serial) for extent in self.extents[first:] for serial in extent.units]
+        copies = [(extent.extent_key, unit_id) for extent in self.extents[first:] for unit_id in extent.units]
         self.extents = self.extents[:first]
         if copies:
             self._session.notify(m.Abandon(copies))
@@ -107,13 +108,13 @@ class Session:
         self.controller = controller
         self.pid = os.getpid()
         self.config: dict[str, Any] = {}
-        self.roster: dict[int, m.Member] = {}
+        self.roster: dict[int, m.UnitEntry] = {}
         self.on_roster: Callable[[], None] = lambda: None
         self.stagings: dict[int, weakref.ref[Staging]] = {}
         self._name = name
         self._allow_pickle = allow_pickle
         self._numbers = itertools.count(1)
-        self._serials = itertools.count()
+        self._extent_numbers = itertools.count()
         self._mailboxes: dict[int, _Mailbox] = {}
         self._received: deque[int] = deque()
         self._timings: deque[tuple[Literal["put", "get"], float]] = deque(maxlen=256)
@@ -158,7 +159,7 @@ class Session:
         return self._link.client
 
     def new_key(self) -> int:
-        return self.client << SERIAL_BITS | next(self._serials)
+        return self.client << EXTENT_NUMBER_BITS | next(self._extent_numbers)
 
     def new_number(self) -> int:
         """For a hold or a ticket."""
@@ -262,7 +263,7 @@ class Session:
 
         def send(stream: Stream) -> bytes:
             call.sent_by = link
-            return ask(stream, payload, check)
+            return stream.ask(payload, check)
 
         answer = None
         try:
@@ -312,7 +313,7 @@ class Session:
     # What the lifeline's thread calls
 
     def hello(self, host: str, client: int | None) -> m.Hello:
-        return m.Hello(self._name, host, self.pid, client, next(self._serials))
+        return m.Hello(self._name, host, self.pid, client, next(self._extent_numbers))
 
     def on_welcome(self, welcome: m.Welcome) -> None:
         self.config = welcome.config
@@ -328,7 +329,7 @@ class Session:
                     mailbox.answer = push
                     mailbox.ring()
             case m.Roster():
-                self.roster = {member.serial: member for member in push.units}
+                self.roster = {member.unit_id: member for member in push.units}
                 self.on_roster()
             case m.StillWriting():
                 self._abandon_unless_staged(push.copies)
@@ -346,12 +347,12 @@ class Session:
         for mailbox in self._mailboxes.copy().values():
             mailbox.ring()
 
-    def _abandon_unless_staged(self, copies: list[m.Copy]) -> None:
+    def _abandon_unless_staged(self, copies: list[m.ExtentCopy]) -> None:
         staged: set[int] = set()
         for reference in self.stagings.copy().values():
             if staging := reference():
-                staged.update(extent.key for extent in staging.extents)
-        if unwanted := [(key, serial) for key, serial in copies if key not in staged]:
+                staged.update(extent.extent_key for extent in staging.extents)
+        if unwanted := [(key, unit_id) for key, unit_id in copies if key not in staged]:
             self.notify(m.Abandon(unwanted))
 
 

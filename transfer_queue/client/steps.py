@@ -80,7 +80,7 @@ class Wait:
 
 
 @dataclass(slots=True)
-class Offer:
+class MergeablePut:
     """A small put that may be done with others of its group. It is sent its result, or None to do it alone."""
 
     group: Hashable
@@ -90,7 +90,7 @@ class Offer:
     together: Callable[[list[Any]], "Op[list[Any] | None]"]
 
 
-Step = Point | Begin | Sending | Wait | Offer
+Step = Point | Begin | Sending | Wait | MergeablePut
 Op = Generator[Step, Any, T]
 
 

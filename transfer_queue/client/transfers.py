@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from transfer_queue.client.channels import Check, Disconnected
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.session import Session, Staging
 from transfer_queue.client.settings import ClientSettings
-from transfer_queue.client.units import Ranges, UnitLink
-from transfer_queue.client.workers import CORES, run_each
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.buffers import Buffer
-from transfer_queue.wire.cells import Ints
-from transfer_queue.wire.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES, INLINE_BYTES, MAX_COUNT, MAX_FIELDS
+from transfer_queue.client.units import Ranges, UnitClient
+from transfer_queue.net.pools import Disconnected
+from transfer_queue.net.stream import Check
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.cells import Ints
+from transfer_queue.protocol.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES, INLINE_BYTES, MAX_COUNT, MAX_FIELDS
+from transfer_queue.runtime.buffers import Buffer
+from transfer_queue.runtime.workers import CORES, run_each
 
 TARGET_BITS = 44  # a place in a read's results is a buffer's index, then an offset of this many bits
 _COPY_THREADS = min(CORES, 12)
@@ -54,17 +55,17 @@ def split_into_extents(parts: Sequence[Buffer]) -> Iterator[tuple[list[Buffer], 
 class Transfers:
     def __init__(self, session: Session, settings: ClientSettings) -> None:
         self._session, self.settings = session, settings
-        self._links: dict[int, UnitLink] = {}
+        self._links: dict[int, UnitClient] = {}
         self._lock = threading.Lock()
         self._turns = itertools.count()
         session.on_roster = self._review_roster
         self._review_roster()
 
-    def link(self, member: m.Member) -> UnitLink:
-        if (link := self._links.get(member.serial)) is None:
+    def link(self, member: m.UnitEntry) -> UnitClient:
+        if (link := self._links.get(member.unit_id)) is None:
             with self._lock:
                 link = self._links.setdefault(
-                    member.serial, UnitLink(member.endpoint, self.settings.transport == "zmq")
+                    member.unit_id, UnitClient(member.endpoint, self.settings.transport == "zmq")
                 )
             self._review_roster()
         return link
@@ -74,25 +75,25 @@ class Transfers:
             roster = self._session.roster
             usable = [member for member in roster.values() if member.alive and not member.draining]
             self._tiers = list(filter(self._is_near, usable)), list(itertools.filterfalse(self._is_near, usable))
-            for serial in self._links.keys() - roster.keys():
-                self._links.pop(serial).close()
+            for unit_id in self._links.keys() - roster.keys():
+                self._links.pop(unit_id).close()
 
-    def _check(self, member: m.Member, deadline: Deadline) -> Check:
+    def _check(self, member: m.UnitEntry, deadline: Deadline) -> Check:
         """Gives up early on a unit that the controller no longer hears from."""
         started = time.monotonic()
 
         def check() -> None:
-            latest = self._session.roster.get(member.serial)
+            latest = self._session.roster.get(member.unit_id)
             if latest is None or (not latest.alive and time.monotonic() > started + _SILENT_UNIT_SECONDS):
                 raise Disconnected("the controller does not hear from it either")
             deadline.check(member.endpoint)
 
         return check
 
-    def _is_near(self, member: m.Member) -> bool:
+    def _is_near(self, member: m.UnitEntry) -> bool:
         return member.endpoint.host == self._session.host
 
-    def _width(self, members: Sequence[m.Member]) -> int:
+    def _width(self, members: Sequence[m.UnitEntry]) -> int:
         local = self.settings.transport == "auto" and all(map(self._is_near, members))
         return _COPY_THREADS if local else _NETWORK_THREADS
 
@@ -105,7 +106,7 @@ class Transfers:
         """
         first = len(staging.extents)
         pieces = list(split_into_extents(parts))
-        extents = [m.Stored(self._session.new_key(), size, ()) for _, size in pieces]
+        extents = [m.StoredExtent(self._session.new_key(), size, ()) for _, size in pieces]
         staging.extents = staging.extents + extents
         near, far = self._tiers
         tiers = [near, far]
@@ -116,7 +117,7 @@ class Transfers:
             start = self._session.client + next(self._turns)
 
         def place(index: int) -> None:
-            order: list[m.Member] = []
+            order: list[m.UnitEntry] = []
             for tier in filter(None, tiers):
                 turn = (start + index) % len(tier)
                 order += tier[turn:] + tier[:turn]
@@ -134,9 +135,9 @@ class Transfers:
 
     def _place(
         self,
-        extent: m.Stored,
+        extent: m.StoredExtent,
         parts: list[Buffer],
-        order: list[m.Member],
+        order: list[m.UnitEntry],
         limits: Mapping[int, int],
         deadline: Deadline,
     ) -> None:
@@ -150,11 +151,11 @@ class Transfers:
             if member.endpoint.host in hosts and full_hosts - hosts:
                 raise NoRoom  # a copy belongs on that other host, so the put waits for room there
             held = extent.units
-            extent.units = (*held, member.serial)  # beforehand, so that an interrupted write is abandoned too
+            extent.units = (*held, member.unit_id)  # beforehand, so that an interrupted write is abandoned too
             started = time.monotonic()
             try:
                 check = self._check(member, deadline)
-                if self.link(member).write(extent.key, parts, extent.size, limits.get(member.serial, 0), check):
+                if self.link(member).write(extent.extent_key, parts, extent.size, limits.get(member.unit_id, 0), check):
                     deadline.excuse(started)
                     hosts.add(member.endpoint.host)
                     continue
@@ -174,7 +175,7 @@ class Transfers:
         addresses: Ints,
         sizes: Ints,
         places: Ints,
-        extents: dict[int, m.Stored],
+        extents: dict[int, m.StoredExtent],
         deadline: Deadline,
     ) -> None:
         """Copies each range to its place in the targets. Raises Missed if the cells must be located again."""
@@ -189,24 +190,24 @@ class Transfers:
         ranges = Ranges(which, addresses % EXTENT_BYTES, sizes, places >> TARGET_BITS, places % (1 << TARGET_BITS))
 
         def fetch(job: Ranges) -> None:
-            member, keys = sources[job.extent[0]], [stored[job.extent[0]].key]
+            member, keys = sources[job.extent[0]], [stored[job.extent[0]].extent_key]
             if len(stored) > 1:
                 bounds = c.runs(job.extent)
-                keys = [stored[index].key for index in job.extent[bounds[:-1]].tolist()]
+                keys = [stored[index].extent_key for index in job.extent[bounds[:-1]].tolist()]
                 job = job._replace(extent=np.arange(len(keys)).repeat(bounds[1:] - bounds[:-1]))
             self._read_from(member, lambda link, check: link.read(keys, job, targets, check), deadline)
 
         if len(sizes) == 1:
             return fetch(ranges)
-        jobs, width = _jobs(ranges, np.array([member.serial for member in sources])), self._width(sources)
+        jobs, width = _jobs(ranges, np.array([member.unit_id for member in sources])), self._width(sources)
         run_each(fetch, jobs, 1 if width == _COPY_THREADS < _NETWORK_THREADS and sizes.sum() < FRAME_BYTES else width)
 
-    def fill(self, wanted: list[tuple[Buffer, int]], extents: dict[int, m.Stored], deadline: Deadline) -> None:
+    def fill(self, wanted: list[tuple[Buffer, int]], extents: dict[int, m.StoredExtent], deadline: Deadline) -> None:
         """As `read`, for buffers that each take the bytes at one address."""
         members = [self._source(extent) for extent in extents.values()]
         small = sum(len(buffer) for buffer, _ in wanted) <= INLINE_BYTES and len(wanted) <= MAX_FIELDS
         if small and members and members.count(members[0]) == len(members):
-            ranges = [(extents[at >> EXTENT_BITS].key, at % EXTENT_BYTES, len(buffer)) for buffer, at in wanted]
+            ranges = [(extents[at >> EXTENT_BITS].extent_key, at % EXTENT_BYTES, len(buffer)) for buffer, at in wanted]
             if all(offset + size <= EXTENT_BYTES for _, offset, size in ranges):
                 targets = [buffer for buffer, _ in wanted]
                 return self._read_from(members[0], lambda link, check: link.fetch(ranges, targets, check), deadline)
@@ -215,7 +216,7 @@ class Transfers:
             [buffer for buffer, _ in wanted], addresses, sizes, np.arange(len(wanted)) << TARGET_BITS, extents, deadline
         )
 
-    def _read_from(self, member: m.Member, read: Callable[[UnitLink, Check], bool], deadline: Deadline) -> None:
+    def _read_from(self, member: m.UnitEntry, read: Callable[[UnitClient, Check], bool], deadline: Deadline) -> None:
         started = time.monotonic()
         try:
             found = read(self.link(member), self._check(member, deadline))
@@ -225,9 +226,9 @@ class Transfers:
             raise Missed
         deadline.excuse(started)
 
-    def _source(self, extent: m.Stored) -> m.Member:
+    def _source(self, extent: m.StoredExtent) -> m.UnitEntry:
         roster = self._session.roster
-        members = [roster[serial] for serial in extent.units if serial in roster]
+        members = [roster[unit_id] for unit_id in extent.units if unit_id in roster]
         if not members:
             raise Missed
         return (

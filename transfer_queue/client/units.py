@@ -14,28 +14,22 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from transfer_queue.client.channels import (
-    Check,
-    Disconnected,
-    NotListening,
-    Pool,
-    ask,
-    close_after_fork,
-    open_stream,
-    send,
-)
-from transfer_queue.client.dealers import Dealer, open_dealer, receive_frame
 from transfer_queue.client.session import decoder
-from transfer_queue.wire import cells as c
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy, copy_ranges, join_into
-from transfer_queue.wire.cells import Ints
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import FRAME_BITS, FRAME_BYTES, INLINE_BYTES
-from transfer_queue.wire.recycling import keep_heap_warm
-from transfer_queue.wire.router import SNDMORE
-from transfer_queue.wire.stream import HEADER, Stream, decode_answer
-from transfer_queue.wire.values import encode
+from transfer_queue.net.dealers import Dealer, open_dealer, receive_frame
+from transfer_queue.net.pools import Disconnected, NotListening, Pool
+from transfer_queue.net.router import SNDMORE
+from transfer_queue.net.stream import Check, Stream, dial
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.cells import Ints
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.framing import HEADER
+from transfer_queue.protocol.limits import FRAME_BITS, FRAME_BYTES, INLINE_BYTES
+from transfer_queue.protocol.messages import decode_answer
+from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.buffers import LARGE, Buffer, allocate, copy, copy_ranges, join_into
+from transfer_queue.runtime.fork import close_after_fork
+from transfer_queue.runtime.recycling import keep_heap_warm
 
 T = TypeVar("T")
 C = TypeVar("C", Stream, Dealer)
@@ -45,7 +39,7 @@ _FAULT_AROUND = 64 << 10
 # A request that has had no reply for this long is sent again on a new connection, and then given twice as long.
 _LEAST_PATIENCE = 3.0
 _FETCHED = list[bytes] | None
-_RELEASE = encode(m.Release())
+_RELEASE = encode(m.Unpin())
 _decode_places = msgspec.msgpack.Decoder(list[int] | None).decode
 
 
@@ -73,7 +67,7 @@ def _scatter(targets: list[Buffer], target: Ints, to: Ints, source: memoryview, 
         copy_ranges(targets[target[first]], to[first:end], source, start[first:end], size[first:end])
 
 
-class UnitLink:
+class UnitClient:
     """Raises Disconnected if the unit has gone."""
 
     def __init__(self, endpoint: Endpoint, zmq_only: bool) -> None:
@@ -82,10 +76,8 @@ class UnitLink:
         self._may_map = not zmq_only and sys.platform == "linux"  # until it turns out to be elsewhere
         self._arena: memoryview | None = None
         self._patience = _LEAST_PATIENCE
-        self._local_streams = Pool(_POOL_SIZE, endpoint, lambda check: open_stream(endpoint.local, endpoint, check))
-        self._tcp_streams = Pool(
-            _POOL_SIZE, endpoint, lambda check: open_stream(endpoint.stream_address, endpoint, check)
-        )
+        self._local_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check, on_this_host=True))
+        self._tcp_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check))
         self._dealers = Pool(_POOL_SIZE, endpoint, lambda _: open_dealer(endpoint))
         close_after_fork.add(self)
 
@@ -109,9 +101,9 @@ class UnitLink:
         if size <= INLINE_BYTES:
             data = bytearray(size)
             join_into(memoryview(data), parts)
-            return self.ask(m.Stash(key, data, limit), bool, check)  # type: ignore[arg-type, no-any-return]
+            return self.ask(m.WriteInline(key, data, limit), bool, check)  # type: ignore[arg-type, no-any-return]
         if (arena := self.arena(check)) is None:
-            return self._send(m.Write(key, size, limit), parts, check)
+            return self._send(m.WriteFrames(key, size, limit), parts, check)
 
         def fill(places: list[int]) -> None:
             target = arena[places[0] : places[0] + size]
@@ -135,23 +127,23 @@ class UnitLink:
 
     def fetch(self, ranges: list[tuple[int, int, int]], targets: list[Buffer], check: Check) -> bool:
         """As `read`, for a few small ranges that each fill a target."""
-        found = self.ask(m.Fetch(ranges), _FETCHED, check)
+        found = self.ask(m.ReadInline(ranges), _FETCHED, check)
         for target, data in zip(targets, found or ()):
             copy(target, memoryview(data))
         return found is not None
 
-    def ask(self, request: m.Stash | m.Fetch | m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:
-        if self._zmq_only or not isinstance(request, (m.Stash, m.Fetch)):
+    def ask(self, request: m.WriteInline | m.ReadInline | m.Join | m.ReadLog | m.Ping, reply: Any, check: Check) -> Any:
+        if self._zmq_only or not isinstance(request, (m.WriteInline, m.ReadInline)):
             return self._over_tcp(
                 self._dealers, lambda dealer, check: _exchange(dealer, request, [], reply, check), check
             )
         payload = encode(request)
         if self._may_map:
             try:
-                return _opened(self._local_streams.use(lambda stream: ask(stream, payload, check), check), reply)
+                return _opened(self._local_streams.use(lambda stream: stream.ask(payload, check), check), reply)
             except NotListening:
                 self._may_map = False
-        answer = self._over_tcp(self._tcp_streams, lambda stream, check: ask(stream, payload, check), check)
+        answer = self._over_tcp(self._tcp_streams, lambda stream, check: stream.ask(payload, check), check)
         return _opened(answer, reply)
 
     def _over_tcp(self, pool: Pool[C], action: Callable[[C, Check], T], check: Check) -> T:
@@ -184,15 +176,15 @@ class UnitLink:
 
     def _while_pinned(self, request: m.Allocate | m.Pin, use: Callable[[list[int]], None], check: Check) -> bool:
         def action(stream: Stream) -> bool:
-            places = _decode_places(ask(stream, encode(request), check))
+            places = _decode_places(stream.ask(encode(request), check))
             if places is not None:
                 use(places)
-            send(stream, _RELEASE, check)
+            stream.send(_RELEASE, check)
             return places is not None
 
         return self._local_streams.use(action, check)
 
-    def _send(self, request: m.Write, parts: list[Buffer], check: Check) -> bool:
+    def _send(self, request: m.WriteFrames, parts: list[Buffer], check: Check) -> bool:
         frames: list[memoryview] = []
         small: list[Buffer] = []
         for part in [*parts, None]:
@@ -212,7 +204,7 @@ class UnitLink:
 
 
 def _map_arena(stream: Stream, check: Check) -> memoryview:
-    send(stream, encode(m.Map()), check)
+    stream.send(encode(m.MapArena()), check)
     while True:
         with contextlib.suppress(TimeoutError):
             _, descriptors, flags, _ = socket.recv_fds(stream.socket, HEADER.size, 1)
@@ -249,7 +241,7 @@ def _fetch(dealer: Dealer, keys: list[int], ranges: Ranges, targets: list[Buffer
     if len(size) > 1:
         firsts = c.edges((extent[1:] != extent[:-1]) | (offset[1:] != (offset + size)[:-1]))[:-1]
         asked = extent[firsts], offset[firsts], np.add.reduceat(size, firsts)
-    if not _exchange(dealer, m.Read(keys, *(array.tobytes() for array in asked)), [], bool, check):
+    if not _exchange(dealer, m.ReadFrames(keys, *(array.tobytes() for array in asked)), [], bool, check):
         return False
     starts = c.starts(size)
     total = int(starts[-1] + size[-1])

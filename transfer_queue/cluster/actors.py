@@ -15,11 +15,11 @@ from transfer_queue.cluster import discovery, services
 from transfer_queue.cluster.launch import Launch
 from transfer_queue.cluster.starter import Starter
 from transfer_queue.errors import TimedOut, TransferQueueError, Unreachable
-from transfer_queue.storage.server import UnitServer
-from transfer_queue.storage.shelf import UnitSettings
-from transfer_queue.wire.home import Home, home_path
-from transfer_queue.wire.info import Endpoint, ZMQServerInfo
-from transfer_queue.wire.threads import supervised
+from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
+from transfer_queue.runtime.state_folder import StateFolder, state_folder_path
+from transfer_queue.runtime.threads import supervised
+from transfer_queue.unit.extents import UnitSettings
+from transfer_queue.unit.server import UnitServer
 
 START_SECONDS = 120.0
 _POLL_SECONDS = 1.0
@@ -59,16 +59,16 @@ class _ServerActor:
             warnings.simplefilter("ignore")  # Ray uses a deprecated call of its own here, and would tell the user
             self._is_restart = bool(context.was_current_actor_reconstructed)
         self._host: str = ray.util.get_node_ip_address()
-        self._folder = home_path(str(context.get_actor_id()), state_dir)
-        self._home: Home | None = None
+        self._folder = state_folder_path(str(context.get_actor_id()), state_dir)
+        self._home: StateFolder | None = None
 
     def retire(self) -> None:
         """Leaves nothing on disk. The caller kills the actor next."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _open_home(self) -> Home:
+    def _open_home(self) -> StateFolder:
         if self._home is None:
-            self._home = Home.claim(self._folder)
+            self._home = StateFolder.claim(self._folder)
         return self._home
 
     def _end(self) -> NoReturn:

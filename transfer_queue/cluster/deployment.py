@@ -24,8 +24,8 @@ from transfer_queue.cluster.services import unit_settings
 from transfer_queue.cluster.starter import Starter
 from transfer_queue.config import Config, checked, parse_bytes
 from transfer_queue.errors import ConfigError, InvalidRequest, TransferQueueError, Unreachable
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import EXTENT_BYTES
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.limits import EXTENT_BYTES
 
 _RETIRE_SECONDS = 5.0
 _UNIT = "TransferQueueStorageUnit"

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from transfer_queue.errors import ConfigError, Refused, Unreachable
-from transfer_queue.wire.home import replace_file
-from transfer_queue.wire.info import Endpoint, ZMQServerInfo
-from transfer_queue.wire.stream import Stream
+from transfer_queue.net.stream import Stream, within
+from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
+from transfer_queue.runtime.state_folder import replace_file
 
 NAMESPACE = "transfer_queue"
 DEFAULT_NAME = "default"
@@ -88,14 +88,13 @@ class Presence(enum.Enum):
 
 def presence(controller: Endpoint, timeout: float = 2.0) -> Presence:
     try:
-        stream = Stream(controller.stream_address, timeout)
+        stream = Stream(controller.stream_address, within(timeout))
     except ConnectionRefusedError:
         return Presence.GONE
     except OSError:
         return Presence.CUT_OFF
     try:
-        stream.greet(controller.token)
-        stream.expect_admission(stream.receive(), controller)
+        stream.greet(controller, within(timeout))
     except Refused as error:
         if "token" not in str(error):
             raise

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from transfer_queue.cluster.services import die
 from transfer_queue.errors import Unreachable
-from transfer_queue.wire.threads import supervised
+from transfer_queue.runtime.threads import supervised
 
 Server = TypeVar("Server")
 

@@ -13,11 +13,11 @@ from prometheus_client.registry import Collector
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster.scrapes import ScrapeServer, response
 from transfer_queue.errors import ConfigError, TransferQueueError
-from transfer_queue.wire import reports as r
-from transfer_queue.wire.home import Home
-from transfer_queue.wire.info import join_address
-from transfer_queue.wire.server import listen_tcp
-from transfer_queue.wire.threads import supervised
+from transfer_queue.net.server import listen_tcp
+from transfer_queue.protocol import reports as r
+from transfer_queue.protocol.endpoint import join_address
+from transfer_queue.runtime.state_folder import StateFolder
+from transfer_queue.runtime.threads import supervised
 
 MOST_PARTITIONS = 20  # the largest; the totals cover the rest
 MOST_TASKS = 8
@@ -89,7 +89,7 @@ def _partition_metrics(partitions: list[r.PartitionSummary]) -> Iterator[Metric]
 
 class MetricsEndpoint(Collector):
     def __init__(
-        self, admin: Admin, host: str, port: int, home: Home, on_crash: Callable[[BaseException], None]
+        self, admin: Admin, host: str, port: int, home: StateFolder, on_crash: Callable[[BaseException], None]
     ) -> None:
         self._admin = admin
         self._log = home.log

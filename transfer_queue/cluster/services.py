@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from transfer_queue.storage.server import UnitServer
-from transfer_queue.storage.shelf import UnitSettings
-from transfer_queue.wire.home import Home, temporary_folder
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.server import listen_tcp
+from transfer_queue.net.server import listen_tcp
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.runtime.state_folder import StateFolder, temporary_folder
+from transfer_queue.unit.extents import UnitSettings
+from transfer_queue.unit.server import UnitServer
 
 if TYPE_CHECKING:
     from transfer_queue.config import Config
@@ -57,7 +57,7 @@ def unit_settings(config: "Config", name: str) -> UnitSettings:
 
 
 def start_unit(
-    host: str, settings: UnitSettings, home: Home, on_orphaned: Callable[[], None] | None = None
+    host: str, settings: UnitSettings, home: StateFolder, on_orphaned: Callable[[], None] | None = None
 ) -> UnitServer:
     settings.budget = settings.budget or default_budget()
     if settings.spill_path == "":
@@ -77,7 +77,7 @@ def check_journal(folder: Path) -> None:
             )
 
 
-def check_ports(home: Home) -> None:
+def check_ports(home: StateFolder) -> None:
     """A restarted controller needs the ports at which its clients know it."""
     endpoint = home.load("endpoint", Endpoint)
     assert endpoint is not None
@@ -91,7 +91,7 @@ def check_ports(home: Home) -> None:
 class ControllerService:
     """The controller's server, with the mover and the metrics endpoint that run beside it."""
 
-    def __init__(self, host: str, config: "Config", home: Home) -> None:
+    def __init__(self, host: str, config: "Config", home: StateFolder) -> None:
         from transfer_queue.client.admin import Admin
         from transfer_queue.client.mover import Mover
         from transfer_queue.config import checked, make_sampler, parse_bytes, published

@@ -13,8 +13,8 @@ import cloudpickle
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import services
 from transfer_queue.errors import TransferQueueError
-from transfer_queue.wire.home import Home
-from transfer_queue.wire.info import Endpoint, ZMQServerInfo
+from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
+from transfer_queue.runtime.state_folder import StateFolder
 
 
 class Standalone:
@@ -87,9 +87,9 @@ class Standalone:
 def _serve() -> None:
     host, folder, what = cloudpickle.load(sys.stdin.buffer)
     if isinstance(what, dict):
-        endpoint = services.ControllerService(host, what, Home(folder)).endpoint
+        endpoint = services.ControllerService(host, what, StateFolder(folder)).endpoint
     else:
-        unit = services.start_unit(host, what[0], Home(folder))
+        unit = services.start_unit(host, what[0], StateFolder(folder))
         unit.join(what[1])
         endpoint = unit.endpoint
     cloudpickle.dump(endpoint, sys.stdout.buffer)

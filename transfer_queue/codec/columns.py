@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from transfer_queue.codec import objects
 from transfer_queue.errors import FieldError
-from transfer_queue.wire import cells as c
-from transfer_queue.wire.buffers import Buffer, allocate, copy_ranges, join_into
-from transfer_queue.wire.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
-from transfer_queue.wire.values import encode, is_plain, type_name
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
+from transfer_queue.protocol.values import encode, is_plain, type_name
+from transfer_queue.runtime.buffers import Buffer, allocate, copy_ranges, join_into
 
 _decode = msgspec.msgpack.Decoder().decode
 _ONE_MORE_SHARER = c.make_kind(0, shared_by=1)

@@ -9,7 +9,7 @@ import torch
 
 from transfer_queue.codec.streams import StreamScope, has_streams
 from transfer_queue.errors import FieldError
-from transfer_queue.wire.buffers import Buffer
+from transfer_queue.runtime.buffers import Buffer
 
 
 class OnDevice:

@@ -8,8 +8,8 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch.nested._internal.nested_tensor import NestedTensor as NestedTensor
 
-from transfer_queue.collector import collection_paused
-from transfer_queue.wire.cells import Ints, starts
+from transfer_queue.protocol.cells import Ints, starts
+from transfer_queue.runtime.collector import collection_paused
 
 
 def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:

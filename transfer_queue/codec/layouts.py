@@ -26,9 +26,9 @@ from transfer_queue.codec.internals import (
 )
 from transfer_queue.codec.tensors import DTYPES, NestedRow, build_tensor
 from transfer_queue.errors import FieldError, InvalidRequest
-from transfer_queue.wire import cells as c
-from transfer_queue.wire.buffers import LARGE, Buffer, allocate, copy_ranges
-from transfer_queue.wire.cells import ADDRESS, KIND, SHAPE, SIZE, Ints
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol.cells import ADDRESS, KIND, SHAPE, SIZE, Ints
+from transfer_queue.runtime.buffers import LARGE, Buffer, allocate, copy_ranges
 
 LAYOUTS = ("jagged", "auto", "padded")
 Padding = float | Mapping[str, float]  # for all fields, or by field

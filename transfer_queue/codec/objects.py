@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from transfer_queue.wire import pickles
-from transfer_queue.wire.stream import HEADER
-from transfer_queue.wire.values import Unopened, encode, type_name
+from transfer_queue.protocol import pickles
+from transfer_queue.protocol.framing import HEADER
+from transfer_queue.protocol.values import Unopened, encode, type_name
 
 ALIGNMENT = 64
 _OUT_OF_BAND = 4096

@@ -6,9 +6,9 @@ from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column
 from transfer_queue.codec.tensors import build_tensor
 from transfer_queue.errors import FieldError, InvalidRequest, some
-from transfer_queue.wire import cells as c
-from transfer_queue.wire.equality import same_value
-from transfer_queue.wire.values import Tag, unwrap
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol.equality import same_value
+from transfer_queue.protocol.values import Tag, unwrap
 
 
 def without_repeats(batch: Batch) -> Batch:

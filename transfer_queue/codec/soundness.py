@@ -8,7 +8,7 @@ import torch
 from transfer_queue.codec.devices import raw_bytes
 from transfer_queue.codec.internals import NestedTensor, cached_longest, cached_shape, jagged_parts
 from transfer_queue.errors import FieldError
-from transfer_queue.wire.cells import Ints
+from transfer_queue.protocol.cells import Ints
 
 
 class JaggedRows(NamedTuple):

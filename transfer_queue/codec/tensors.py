@@ -24,9 +24,9 @@ from transfer_queue.codec.devices import as_tensor, check_storage, raw_bytes
 from transfer_queue.codec.internals import NestedTensor, jagged_parts, make_jagged, stack_values
 from transfer_queue.codec.soundness import check_sparse, jagged_rows, nested_rows
 from transfer_queue.errors import FieldError, InvalidRequest, some
-from transfer_queue.wire import cells as c
-from transfer_queue.wire.buffers import Buffer, allocate
-from transfer_queue.wire.values import type_name
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol.values import type_name
+from transfer_queue.runtime.buffers import Buffer, allocate
 
 DataParser = Callable[[dict[str, Any]], Mapping[str, Any]]
 

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import msgspec
 
-from transfer_queue.controller.catalog import Catalog
-from transfer_queue.controller.changes import Entry
 from transfer_queue.controller.machine import replay
-from transfer_queue.controller.store import Books, Store
+from transfer_queue.controller.state.changes import Entry
+from transfer_queue.controller.state.extents import Catalog
+from transfer_queue.controller.state.state import DeploymentState, State
 from transfer_queue.errors import CheckpointError
-from transfer_queue.wire.home import Home
-from transfer_queue.wire.image import Image
-from transfer_queue.wire.stream import HEADER, framed
-from transfer_queue.wire.values import encode
+from transfer_queue.protocol.framing import HEADER, framed
+from transfer_queue.protocol.snapshot import Snapshot
+from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.state_folder import StateFolder
 
 VERSION = 2
 # A snapshot is due when replaying would take a few seconds, or the journal has outgrown the state.
@@ -37,12 +37,12 @@ class _Versioned(msgspec.Struct):
 
 class _Snapshot(_Versioned):
     generation: int
-    books: Books
-    image: Image
+    books: DeploymentState
+    image: Snapshot
 
 
 class Journal:
-    def __init__(self, home: Home, replicas: int) -> None:
+    def __init__(self, home: StateFolder, replicas: int) -> None:
         self._home = home
         self._descriptor: int | None = None
         self._unwritten = bytearray()
@@ -56,7 +56,7 @@ class Journal:
         saved = home.load("snapshot", _Versioned)
         self.recovered = saved is not None
         if saved is None:
-            self.store = Store(Books(secrets.randbits(62), Catalog(replicas)))
+            self.store = State(DeploymentState(secrets.randbits(62), Catalog(replicas)))
             self.take_snapshot()
         elif saved.version == VERSION:
             self._recover()
@@ -67,7 +67,7 @@ class Journal:
         snapshot = self._home.load("snapshot", _Snapshot)
         assert snapshot is not None
         self._generation = snapshot.generation
-        self.store = Store(snapshot.books, snapshot.image)
+        self.store = State(snapshot.books, snapshot.image)
         for entry in self._read():
             replay(self.store, entry)
         self._descriptor = os.open(self._path(self._generation), os.O_WRONLY | os.O_APPEND)
@@ -101,7 +101,7 @@ class Journal:
         # The journal comes first, so that a snapshot without one shows that files have been removed.
         descriptor = os.open(self._path(generation), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
-            self._home.save("snapshot", _Snapshot(VERSION, generation, self.store.books, self.store.image()))
+            self._home.save("snapshot", _Snapshot(VERSION, generation, self.store.books, self.store.snapshot()))
         except BaseException:
             os.close(descriptor)
             raise

@@ -10,25 +10,25 @@ from typing import Any
 
 from msgspec import Raw
 
-from transfer_queue.controller import changes as ch
-from transfer_queue.controller.capacity import Capacity
-from transfer_queue.controller.grants import Grants
-from transfer_queue.controller.membership import Membership
-from transfer_queue.controller.moves import Moves
-from transfer_queue.controller.reports import Reporter
-from transfer_queue.controller.rows import RowRequests, write_topics
-from transfer_queue.controller.samplers import Samplers
+from transfer_queue.controller.explain.status import Reporter
+from transfer_queue.controller.explain.why import Stalls
+from transfer_queue.controller.handlers.capacity import Capacity
+from transfer_queue.controller.handlers.grants import Grants
+from transfer_queue.controller.handlers.loader_plan import Shards
+from transfer_queue.controller.handlers.membership import Membership
+from transfer_queue.controller.handlers.moves import Moves
+from transfer_queue.controller.handlers.rows import RowRequests, write_topics
+from transfer_queue.controller.handlers.samplers import Samplers
+from transfer_queue.controller.handlers.take import Granted, Takes
+from transfer_queue.controller.parked import Caller, Parked, Wait, WaitingRoom
 from transfer_queue.controller.sessions import Sessions
 from transfer_queue.controller.settings import ControllerSettings
-from transfer_queue.controller.shards import Shards
-from transfer_queue.controller.stalls import Stalls
-from transfer_queue.controller.store import MOVES, UNITS, Store, read_image
-from transfer_queue.controller.takes import Granted, Takes
-from transfer_queue.controller.waiting import Caller, Parked, Wait, WaitingRoom
+from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state.state import MOVES, UNITS, State, read_snapshot
 from transfer_queue.errors import Aborted, ExtentsDropped, RowsLost, TransferQueueError, Unreachable, some
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.reports import ClientStatus
-from transfer_queue.wire.values import encode, wrap
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.reports import ClientStatus
+from transfer_queue.protocol.values import encode, wrap
 
 HOUSEKEEPING_SECONDS = 0.1
 
@@ -39,11 +39,11 @@ class Output:
 
     entries: list[ch.Entry] = field(default_factory=list)
     pushes: list[tuple[int | None, bytes]] = field(default_factory=list)  # to one client's lifeline, or to all
-    orders: list[tuple[str, m.Orders]] = field(default_factory=list)  # by the unit's token
+    orders: list[tuple[str, m.HeartbeatReply]] = field(default_factory=list)  # by the unit's token
 
 
 class Controller:
-    def __init__(self, store: Store, settings: ControllerSettings, log: logging.Logger, now: float) -> None:
+    def __init__(self, store: State, settings: ControllerSettings, log: logging.Logger, now: float) -> None:
         store.now = now
         self.store = store
         self.settings = settings
@@ -84,11 +84,11 @@ class Controller:
             m.ListPartitions: rows.list_partitions,
             m.Moved: moves.moved,
             m.NextMove: moves.next_move,
-            m.OpenShards: shards.open,
+            m.OpenPlan: shards.open,
             m.Ping: lambda _: None,
             m.Progress: rows.progress,
             m.Reset: takes.reset,
-            m.Restore: self._restore,
+            m.LoadSnapshot: self._restore,
             m.Seal: store.record,
             m.Settle: self._grants.settle,
             m.Shutdown: self._shut_down,
@@ -98,11 +98,11 @@ class Controller:
             m.AwaitAdmission: rows.await_admission,
             m.AwaitSpace: capacity.await_space,
             m.Commit: rows.commit,
-            m.Freeze: self._freeze,
+            m.HoldSnapshot: self._freeze,
             m.ListClients: self._list_clients,
             m.Locate: self._locate,
             m.Take: takes.take,
-            m.TakeShard: shards.take,
+            m.TakeStep: shards.take,
         }
 
     # Input
@@ -149,11 +149,11 @@ class Controller:
         self._finish_step()
         return answer
 
-    def on_report(self, report: m.Report, now: float) -> m.Orders | None:
+    def on_report(self, report: m.Heartbeat, now: float) -> m.HeartbeatReply | None:
         """Returns orders only for a unit that is not let in. The others get theirs through `output`."""
         self.store.now = now
         if self._units.is_stale(report):
-            return m.Orders(start_over=True)
+            return m.HeartbeatReply(start_over=True)
         uncommitted = self._units.on_report(report)
         for writer, copies in self._sessions.review_uncommitted(uncommitted).items():
             self.output.pushes.append((writer, encode(m.StillWriting(copies))))
@@ -209,11 +209,11 @@ class Controller:
         return answer
 
     def _handle(self, caller: Caller, request: m.Request, woken: bool) -> object:
-        if isinstance(request, (m.Commit, m.Moved, m.Restore)):
+        if isinstance(request, (m.Commit, m.Moved, m.LoadSnapshot)):
             self._sessions.check_writer(caller.client, request.extents)
         elif isinstance(request, m.Take):
             self._sessions.connections[caller.client].tasks.add((request.partition, request.task))
-        elif isinstance(request, m.OpenShards):
+        elif isinstance(request, m.OpenPlan):
             for source in request.sharding.sources:
                 self._sessions.connections[caller.client].tasks.add((source, request.sharding.task))
         elif isinstance(request, m.AwaitChange):
@@ -234,7 +234,7 @@ class Controller:
                 self._grants.release(notice)
             case m.HasRead():
                 self._grants.note_read(notice)
-            case m.Thaw(hold, keys):
+            case m.ReleaseHold(hold, keys):
                 self._units.release_hold(client, hold, keys)
             case m.ReturnTicket(ticket):
                 self._capacity.return_ticket(client, ticket)
@@ -337,10 +337,10 @@ class Controller:
     def _locate(self, request: m.Locate, caller: Caller) -> m.Located:
         located = self._rows.locate(request)
         if request.hold is not None:
-            self._units.holds[caller.client, request.hold] = {stored.key for stored in located.extents.values()}
+            self._units.holds[caller.client, request.hold] = {stored.extent_key for stored in located.extents.values()}
         return located
 
-    def _freeze(self, request: m.Freeze, caller: Caller) -> m.Frozen:
+    def _freeze(self, request: m.HoldSnapshot, caller: Caller) -> m.HeldSnapshot:
         store = self.store
         if store.lost_rows and not request.skip_lost:
             names = [name for name, partition in store.partitions.items() if partition.lost_rows]
@@ -349,10 +349,10 @@ class Controller:
                 " Load the last checkpoint, write or clear those rows, or pass skip_lost to save the rest"
             )
         self._units.holds[caller.client, request.hold] = set(store.catalog.id_of_key)
-        return m.Frozen(encode(store.image()), store.catalog.locations(store.catalog.extents))
+        return m.HeldSnapshot(encode(store.snapshot()), store.catalog.locations(store.catalog.extents))
 
-    def _restore(self, request: m.Restore) -> None:
-        loaded = read_image(request)
+    def _restore(self, request: m.LoadSnapshot) -> None:
+        loaded = read_snapshot(request)
         self.store.catalog.check_storable(request.extents)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._samplers.adopt, self.store.samplers)
@@ -371,7 +371,7 @@ class Controller:
         self.output.pushes.append((None, encode(m.Goodbye())))
 
 
-def replay(store: Store, entry: ch.Entry) -> None:
+def replay(store: State, entry: ch.Entry) -> None:
     store.now = entry.time
     for change in entry.changes:
         store.record(change)
@@ -386,4 +386,4 @@ def replay(store: Store, entry: ch.Entry) -> None:
 
 
 def _failure(seq: int, error: TransferQueueError) -> bytes:
-    return encode(m.Answer(seq, failure=m.Failure.of(error)))
+    return encode(m.Answer(seq, failure=m.Error.of(error)))

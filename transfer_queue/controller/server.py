@@ -15,15 +15,15 @@ from transfer_queue.controller.journal import Journal
 from transfer_queue.controller.machine import Controller
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.errors import InvalidRequest, Paused, TransferQueueError
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.home import Home
-from transfer_queue.wire.info import Endpoint
-from transfer_queue.wire.limits import MAX_CONTROLLER_MESSAGE
-from transfer_queue.wire.reports import ControllerStatus
-from transfer_queue.wire.server import Malformed, Peer, Server, decode, listen_tcp
-from transfer_queue.wire.values import encode
+from transfer_queue.net.server import Malformed, Peer, Server, decode, listen_tcp
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.limits import MAX_CONTROLLER_MESSAGE
+from transfer_queue.protocol.reports import ControllerStatus
+from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.state_folder import StateFolder
 
-_messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Report)
+_messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Heartbeat)
 _REBIND_SECONDS = 30.0
 _FULL_DISK_POLL_SECONDS = 0.1
 _HOME_CHECK_SECONDS = 5.0
@@ -36,7 +36,7 @@ class ControllerServer(Server):
     the reason. Clients ask again until their deadlines.
     """
 
-    def __init__(self, host: str, settings: ControllerSettings, home: Home) -> None:
+    def __init__(self, host: str, settings: ControllerSettings, home: StateFolder) -> None:
         self._home = home
         self._journal = Journal(home, settings.replicas)
         self._pause: Paused | None = None
@@ -87,7 +87,7 @@ class ControllerServer(Server):
                 self._on_call(peer, message)
             case m.Hello() if owner is None:
                 self._on_hello(peer, message)
-            case m.Report() if owner in (None, message.info.endpoint.token):
+            case m.Heartbeat() if owner in (None, message.info.endpoint.token):
                 self._on_report(peer, message)
             case m.Goodbye() if isinstance(owner, int):
                 del self._owner[peer]
@@ -112,7 +112,7 @@ class ControllerServer(Server):
         self._adopt(peer, welcome.client, self._lifelines)
         self._unsent.append((peer, encode(welcome)))
 
-    def _on_report(self, peer: Peer, report: m.Report) -> None:
+    def _on_report(self, peer: Peer, report: m.Heartbeat) -> None:
         self._adopt(peer, report.info.endpoint.token, self._unit_streams)
         try:
             orders = self._machine.on_report(report, self._now())
@@ -123,7 +123,7 @@ class ControllerServer(Server):
 
     def _refuse(self, peer: Peer, error: TransferQueueError) -> None:
         """The answer has no `seq`, which tells the client that the call's notices were not heeded."""
-        self.send(peer, encode(m.Answer(failure=m.Failure.of(error))))
+        self.send(peer, encode(m.Answer(failure=m.Error.of(error))))
 
     def _adopt(self, peer: Peer, owner: int | str, streams: dict[Any, Peer]) -> None:
         old = streams.get(owner)

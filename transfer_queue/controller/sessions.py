@@ -4,18 +4,18 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from transfer_queue.controller import changes as ch
-from transfer_queue.controller.store import UNITS, Store
+from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state.state import UNITS, State
 from transfer_queue.errors import ExtentsDropped
-from transfer_queue.wire import messages as m
-from transfer_queue.wire.limits import SERIAL_BITS
-from transfer_queue.wire.reports import ClientStatus
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.limits import EXTENT_NUMBER_BITS
+from transfer_queue.protocol.reports import ClientStatus
 
 RECONNECT_SECONDS = 20.0  # after a restart, how long a client has to come back before it counts as dead
 # An ended session is kept for a while, so that a client that was only cut off learns what its calls did.
 _ENDED_SESSION_SECONDS = 900.0
 _ENDED_SESSIONS_KEPT = 2048
-_SERIAL_MASK = (1 << SERIAL_BITS) - 1
+_EXTENT_NUMBER_MASK = (1 << EXTENT_NUMBER_BITS) - 1
 
 
 class Recent:
@@ -45,7 +45,7 @@ class Connection:
 
 
 class Sessions:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: State) -> None:
         self._store = store
         self._books = store.books
         self.connections: dict[int, Connection] = {}
@@ -59,7 +59,7 @@ class Sessions:
             client = hello.client
         session = self._books.sessions.get(client)
         # Once a session has ended, its uncommitted extents may have been collected.
-        floor = hello.next_serial
+        floor = hello.next_extent_number
         if session and session.ended is None:
             floor = session.floor
         self._store.record(ch.OpenSession(client, floor))
@@ -112,33 +112,33 @@ class Sessions:
 
     # Extents that have been written, and not committed
 
-    def check_writer(self, client: int, extents: Sequence[m.Stored]) -> None:
+    def check_writer(self, client: int, extents: Sequence[m.StoredExtent]) -> None:
         for stored in extents:
-            if stored.key >> SERIAL_BITS != client or self._is_orphan(stored.key):
+            if stored.extent_key >> EXTENT_NUMBER_BITS != client or self._is_orphan(stored.extent_key):
                 raise ExtentsDropped("the writer's connection was lost between the write and the commit")
 
-    def abandon(self, client: int, copies: Iterable[m.Copy]) -> None:
+    def abandon(self, client: int, copies: Iterable[m.ExtentCopy]) -> None:
         catalog = self._store.catalog
-        for key, serial in copies:
-            if key >> SERIAL_BITS == client and key not in catalog.id_of_key:
+        for key, unit_id in copies:
+            if key >> EXTENT_NUMBER_BITS == client and key not in catalog.id_of_key:
                 self.connections[client].abandoned.add(key)
-                catalog.doom(key, [serial])
+                catalog.doom(key, [unit_id])
         self._store.events.add(UNITS)
 
-    def review_uncommitted(self, copies: Iterable[m.Copy]) -> dict[int, list[m.Copy]]:
+    def review_uncommitted(self, copies: Iterable[m.ExtentCopy]) -> dict[int, list[m.ExtentCopy]]:
         """Frees those that can never be committed. Returns the others by writer, since only it knows."""
-        by_writer: defaultdict[int, list[m.Copy]] = defaultdict(list)
-        for key, serial in copies:
+        by_writer: defaultdict[int, list[m.ExtentCopy]] = defaultdict(list)
+        for key, unit_id in copies:
             if self._is_orphan(key):
-                self._store.catalog.doom(key, [serial])
+                self._store.catalog.doom(key, [unit_id])
             else:
-                by_writer[key >> SERIAL_BITS].append((key, serial))
+                by_writer[key >> EXTENT_NUMBER_BITS].append((key, unit_id))
         return by_writer
 
     def _is_orphan(self, key: int) -> bool:
-        client = key >> SERIAL_BITS
+        client = key >> EXTENT_NUMBER_BITS
         session = self._books.sessions.get(client)
-        if session is None or session.ended is not None or key & _SERIAL_MASK < session.floor:
+        if session is None or session.ended is not None or key & _EXTENT_NUMBER_MASK < session.floor:
             return True
         connection = self.connections.get(client)
         return connection is not None and key in connection.abandoned

@@ -13,15 +13,14 @@ from typing import Any, Literal
 
 from tensordict import TensorDict
 
-from transfer_queue.client.api import AsyncTransferQueueClient, Lease, as_batch_size, as_fields
-from transfer_queue.client.connection import as_name, as_names
+from transfer_queue.checks import as_batch_size, as_fields, as_name, as_names, at_least
+from transfer_queue.client.api import AsyncTransferQueueClient, Lease
 from transfer_queue.client.steps import Bell, Op, run
 from transfer_queue.dataloader.streaming_dataset import warn_of_rows_left_out
 from transfer_queue.errors import EndOfStream, InvalidRequest, StorageKeyNotFoundError, TimedOut
 from transfer_queue.interface import get_client
 from transfer_queue.metadata import BatchMeta
-from transfer_queue.sampler.builtin import at_least
-from transfer_queue.wire import messages as m
+from transfer_queue.protocol import messages as m
 
 _STATE_VERSION = 1
 
@@ -62,7 +61,7 @@ class ShardedLoader:
         shares = [weights.get(name, 0) for name in names] if isinstance(weights, Mapping) else weights
         if shares is not None and (len(shares) != len(names) or not all(0 < share < float("inf") for share in shares)):
             raise InvalidRequest(f"weights must be one positive number for each source, not {weights}")
-        self._sharding = m.Sharding(
+        self._sharding = m.PlanSpec(
             as_name(task_name, "task_name"),
             names,
             as_fields(data_fields),
@@ -123,7 +122,7 @@ class ShardedLoader:
                 return
             self._position, self._first, self._passes = (opened.plan, opened.first), opened.first, self._passes + 1
 
-    def _restarted(self, opened: m.Opened) -> bool:
+    def _restarted(self, opened: m.OpenedPlan) -> bool:
         return self._position is None or opened.plan != self._position[0]
 
     def _begin(self) -> None:
@@ -133,10 +132,10 @@ class ShardedLoader:
         self._position = opened.plan, opened.step
         self._first = opened.step if self._first is None else self._first
 
-    def _open(self, resume: bool = True) -> m.Opened:
+    def _open(self, resume: bool = True) -> m.OpenedPlan:
         """Resuming acknowledges the steps before the position, so it is not for while a batch is in hand."""
-        request = m.OpenShards(self._sharding, self._rank, self._position if resume else None)
-        return run((self._client or get_client()).connection.call(request, m.Opened, self._timeout))
+        request = m.OpenPlan(self._sharding, self._rank, self._position if resume else None)
+        return run((self._client or get_client()).connection.call(request, m.OpenedPlan, self._timeout))
 
     def _one_pass(self) -> Iterator[tuple[TensorDict, BatchMeta]]:
         assert self._position
@@ -163,7 +162,7 @@ class ShardedLoader:
 
         def fetch(step: int) -> Op[Lease]:
             access, deadline = yield from client.connection.open(timeout)
-            take = m.TakeShard(self._sharding.task, plan, self._rank, step)
+            take = m.TakeStep(self._sharding.task, plan, self._rank, step)
             return (yield from client.lease(access, take, deadline, **self._options))
 
         while not self._prefetch:

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from transfer_queue.checks import at_least
 from transfer_queue.client.api import TransferQueueClient
 from transfer_queue.client.steps import run
 from transfer_queue.codec.layouts import split_batch
 from transfer_queue.errors import EndOfStream, InvalidRequest, TimedOut, Unreachable
 from transfer_queue.metadata import BatchMeta
-from transfer_queue.sampler.builtin import at_least
-from transfer_queue.wire import messages as m
+from transfer_queue.protocol import messages as m
 
 Pair = tuple[Any, BatchMeta]
 

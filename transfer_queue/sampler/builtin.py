@@ -1,39 +1,28 @@
 """The built-in samplers. Each describes a picker, which both the controller and `sample` use."""
 
 import heapq
-import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from transfer_queue.checks import at_least
 from transfer_queue.errors import InvalidRequest
+from transfer_queue.protocol.cells import Ints, Objects
 from transfer_queue.sampler import pickers
 from transfer_queue.sampler.base import BaseSampler
 from transfer_queue.sampler.pickers import Oldest, Rows
-from transfer_queue.wire.cells import Ints, Objects
 
 
-class Turn(NamedTuple):
+class RankBatch(NamedTuple):
     """Names a batch that ranks share: asking again gives the same rows."""
 
     rank: int
     batch: int
 
 
-def at_least(least: int, name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise InvalidRequest(f"{name} must be an integer, not {value!r}") from None
-    if number < least:
-        bound = "positive" if least == 1 else f"greater than or equal to {least}"
-        raise InvalidRequest(f"{name} must be {bound}, got {number}")
-    return number
-
-
-def _turn(config: Mapping[str, Any]) -> Turn:
-    return Turn(at_least(0, "dp_rank", config["dp_rank"]), at_least(0, "batch_index", config["batch_index"]))
+def _turn(config: Mapping[str, Any]) -> RankBatch:
+    return RankBatch(at_least(0, "dp_rank", config["dp_rank"]), at_least(0, "batch_index", config["batch_index"]))
 
 
 class BuiltinSampler(BaseSampler):
@@ -47,7 +36,7 @@ class BuiltinSampler(BaseSampler):
     def picker(self, rows: Rows) -> Oldest:
         return Oldest(rows)
 
-    def turn(self, config: Mapping[str, Any]) -> Turn | None:
+    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
         if config.get("dp_rank") is None or config.get("batch_index") is None:
             return None
         return _turn(config)
@@ -126,7 +115,7 @@ class _ListedRows:
 class SequentialSampler(BuiltinSampler):
     """Oldest first. Every take gets new rows, whatever its `dp_rank` and `batch_index`."""
 
-    def turn(self, config: Mapping[str, Any]) -> Turn | None:
+    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
         return None
 
 
@@ -136,7 +125,7 @@ class RankAwareSampler(BuiltinSampler):
     _positional = ("dp_rank", "batch_index", "task_name", "partition_id")
     _whole_batches_only = True
 
-    def turn(self, config: Mapping[str, Any]) -> Turn | None:
+    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
         if "dp_rank" not in config or "batch_index" not in config:
             raise InvalidRequest("RankAwareSampler needs dp_rank and batch_index in sampling_config")
         return _turn(config)
@@ -169,7 +158,7 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
         super().__init__(n_samples_per_prompt, group_by)
         self.dp_size = self.ranks = at_least(1, "dp_size", dp_size)
 
-    def turn(self, config: Mapping[str, Any]) -> Turn | None:
+    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
         if self.ranks > 1 and config.get("batch_index") is None:
             raise InvalidRequest("SeqlenBalancedSampler needs dp_rank and batch_index in sampling_config")
         turn = super().turn({"dp_rank": 0, **config})

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from transfer_queue.wire.cells import NOTHING, Bools, Ints, Objects, grown
-from transfer_queue.wire.values import Unopened, comparable, encode
+from transfer_queue.protocol.cells import NOTHING, Bools, Ints, Objects, grown
+from transfer_queue.protocol.values import Unopened, comparable, encode
 
 
 class Rows(Protocol):

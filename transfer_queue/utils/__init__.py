@@ -4,5 +4,6 @@
 - `logging_utils.get_logger`: programs written for TransferQueue that log through it.
 
 NeMo-RL needs three things elsewhere: `metadata._nrl_scalar_schema_patched`, the packaged `config.yaml`, and that
-`controller.TransferQueueController` and `storage.simple_storage` don't exist. tests/test_frameworks.py holds them all.
+`controller.TransferQueueController` and `storage.simple_storage` don't exist.
+tests/integration/test_frameworks.py holds them all.
 """

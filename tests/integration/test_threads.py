@@ -1,0 +1,69 @@
+"""An error on a background thread is reported, and the thread's work goes on."""
+
+import threading
+
+import psutil
+from support import eventually, intact, numbered
+
+import transfer_queue as tq
+from transfer_queue.runtime.state_folder import StateFolder
+from transfer_queue.unit.extents import UnitSettings
+from transfer_queue.unit.server import UnitServer
+
+MIB = 1 << 20
+
+
+def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path):
+    store = start_store(num_data_storage_units=1)
+    raised = threading.Event()
+
+    def fail_to_ask_ray():
+        raised.set()
+        raise RuntimeError("Ray does not answer")
+
+    home = StateFolder(tmp_path / "unit")
+    unit = UnitServer("127.0.0.1", UnitSettings("extra", 64 * MIB), home, fail_to_ask_ray)
+    unit.start(lambda *_: None)
+    try:
+        store.kill("controller")
+        unit.join(store.endpoint)
+        assert raised.wait(15)
+        store.start("controller")
+        store.admin.await_units(["extra"], timeout=15)
+        assert any("Ray does not answer" in line for line in home.read_log())
+    finally:
+        unit.stop()
+
+
+def test_moves_go_on_after_one_runs_out_of_memory(start_store):
+    store = start_store({"client": {"placement": "spread"}}, memory_per_host="2GiB")
+    meta = store.client.put(numbered(0, 1, 300 * MIB), partition_id="p")
+    controller = psutil.Process(store.processes["controller"].pid)
+    _, most = controller.rlimit(psutil.RLIMIT_AS)
+    controller.rlimit(psutil.RLIMIT_AS, (controller.memory_info().vms + 100 * MIB, most))
+
+    def lift_the_limit_once_a_move_has_failed(left):
+        if any("MemoryError" in line for line in store.admin.logs()["controller"]):
+            controller.rlimit(psutil.RLIMIT_AS, (most, most))
+
+    store.admin.drain("unit-1", lift_the_limit_once_a_move_has_failed, timeout=15)
+    assert intact(store.client.get_data(meta)) == [0]
+
+
+def test_a_lifeline_that_meets_an_error_is_made_again_and_keeps_its_leases(start_store, caplog):
+    store = start_store()
+    client = tq.TransferQueueClient("test", store.info, timeout=10)
+    client.put(numbered(0, 1), partition_id="p")
+    session = client.connection.session
+    on_roster = session.on_roster
+
+    def fail_once():
+        session.on_roster = on_roster
+        raise MemoryError
+
+    session.on_roster = fail_once
+    with client.consume(["n"], 1, "p", "t"):
+        store.admin.drain("unit-1")
+        eventually(lambda: len(session.roster) == 1, 15)
+    assert "MemoryError" in caplog.text
+    client.close()

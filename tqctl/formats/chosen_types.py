@@ -1,0 +1,75 @@
+"""The types that a user can choose for a column with `--type`."""
+
+import json
+import math
+from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from tqctl.formats.common import FileError
+from tqctl.formats.contents import EXACT_IN_FLOAT64
+from tqctl.formats.plain import json_safe
+from tqctl.formats.text import decoder
+
+
+def convert(value: Any, column: str, chosen: str, place: str) -> Any:
+    """The value in the chosen type. One that has no equal in that type is refused."""
+    try:
+        return _CONVERTERS[chosen](value)
+    except (ValueError, RecursionError) as error:
+        cause = f"{value!r:.80} in {column!r} can't be read as {chosen}"
+        raise FileError(cause, "Correct that value, or choose another --type.", place) from error
+
+
+def _as_text(value: Any) -> str:
+    if type(value) is bytes:
+        return value.decode()
+    safe = json_safe(value)
+    if type(safe) is str:
+        return safe
+    return json.dumps(safe, ensure_ascii=False)
+
+
+def _as_json(value: Any) -> Any:
+    if type(value) is str:
+        return decoder.decode(value)
+    return value
+
+
+def _as_int(value: Any) -> Any:
+    if _is_list(value):
+        return list(map(_as_int, _as_json(value)))
+    number = _as_decimal(value)
+    if not (number.is_finite() and -(1 << 63) <= number < 1 << 63 and number == int(number)):
+        raise ValueError("not an integer of 64 bits")
+    return int(number)
+
+
+def _as_float(value: Any) -> Any:
+    if _is_list(value):
+        return list(map(_as_float, _as_json(value)))
+    if type(value) is float:
+        return value
+    number = _as_decimal(value)
+    rounded = float(number)
+    if number.is_finite() and not math.isfinite(rounded):
+        raise ValueError("too large")
+    if type(value) is int and abs(value) > EXACT_IN_FLOAT64 and rounded != value:
+        raise ValueError("it would be rounded")
+    return rounded
+
+
+def _is_list(value: Any) -> bool:
+    return type(value) is list or (type(value) is str and value.lstrip().startswith("["))
+
+
+def _as_decimal(value: Any) -> Decimal:
+    if type(value) not in (bool, int, float, str):
+        raise ValueError("not a number")
+    try:
+        return Decimal(value)
+    except InvalidOperation as error:
+        raise ValueError("not a number") from error
+
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {"text": _as_text, "int": _as_int, "float": _as_float, "json": _as_json}

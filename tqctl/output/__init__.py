@@ -1,0 +1,1 @@
+"""Showing results in a terminal, and as JSON."""

@@ -1,0 +1,71 @@
+"""One field of a partition: a cell for each row that has it."""
+
+import numpy as np
+
+from transfer_queue.controller.state.tables import SlotTable
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol.cells import KIND, SHAPE, Bools, Ints
+from transfer_queue.protocol.messages import Cells
+
+
+class Column:
+    def __init__(self) -> None:
+        self.cells = SlotTable(np.int64, SHAPE)
+        self.count = 0
+        self.nbytes = 0
+        # Per axis, the sum of the cells' lengths and of their squares: the axis varies if the variance isn't zero.
+        self._moments: list[list[int]] = []
+
+    def present(self, slots: Ints | slice) -> Bools:
+        return self.cells[slots][:, KIND] != c.ABSENT  # type: ignore[no-any-return]
+
+    def packed(self, slots: Ints) -> Cells:
+        """These rows' cells, for a reply."""
+        cells = self.cells[slots]
+        if self.count * 2 >= len(slots):
+            return c.pack(cells, self.varying)
+        positions = cells[:, KIND].nonzero()[0]
+        return c.pack_sparse(cells[positions], positions, len(slots), self.varying)
+
+    def store(self, slots: Ints | slice, cells: Ints) -> None:
+        """The slots must be empty."""
+        self.cells.widen(cells.shape[1])
+        self.cells[slots] = c.widen(cells, self.cells.width)
+        self._account(cells, 1)
+
+    def erase(self, slots: Ints) -> Ints:
+        """Returns the cells that the slots had."""
+        cells = self.cells[slots]
+        if not cells[:, KIND].all():
+            cells = cells[cells[:, KIND] != c.ABSENT]
+        if len(cells):
+            self.cells.erase(slots)
+            self._account(cells, -1)
+        return cells
+
+    @property
+    def varying(self) -> int:
+        """A bit for each axis on which cells differ."""
+        bits = 0
+        for axis, (total, squares) in enumerate(self._moments):
+            if self.count * squares != total**2:
+                bits |= 1 << axis
+        return bits
+
+    def _account(self, cells: Ints, sign: int) -> None:
+        self.count += sign * len(cells)
+        self.nbytes += sign * c.weight(cells)
+        for axis in range(cells.shape[1] - SHAPE):
+            if axis == len(self._moments):
+                self._moments.append([0, 0])
+            total, squares = _sums(cells[:, SHAPE + axis])
+            self._moments[axis][0] += sign * total
+            self._moments[axis][1] += sign * squares
+
+
+def _sums(lengths: Ints) -> tuple[int, int]:
+    """The sum of the lengths and the sum of their squares, exactly."""
+    if len(lengths) > 1 and len(lengths) * int(lengths.max()) ** 2 < 1 << 63:
+        return int(lengths.sum()), int(lengths.dot(lengths))
+    exact = lengths.tolist()
+    return sum(exact), sum(length * length for length in exact)

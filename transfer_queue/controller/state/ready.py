@@ -1,0 +1,173 @@
+"""Which rows a take could be given."""
+
+import random
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from transfer_queue.controller.state.partition import Partition
+from transfer_queue.controller.state.task import DEALT, FRESH, SET_ASIDE
+from transfer_queue.protocol.cells import Bools, Ints, grown
+from transfer_queue.protocol.messages import Tag
+from transfer_queue.protocol.values import compile_where, encode
+from transfer_queue.sampler.base import BaseSampler
+from transfer_queue.sampler.builtin import BuiltinSampler
+from transfer_queue.sampler.pickers import Oldest
+
+# Of the ready sets that no parked take holds, a partition keeps those used last: at least this many,
+_FEWEST_SETS_KEPT = 16
+# and more while they fit in this many bytes. Without its set, a take reads every row again.
+_BYTES_OF_SETS_KEPT = 32 << 20
+_SET_OVERHEAD = 32 << 10  # which also bounds their number
+
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+
+
+@dataclass(slots=True)
+class TakeSpec:
+    partition: str
+    task: str
+    fields: tuple[str, ...]
+    count: int
+    sampler: BaseSampler
+    builtin: BuiltinSampler | None  # the sampler again, if the controller can serve it from an index
+    where: Tag | None = None
+    takes_dealt: bool = True  # whether it may have rows that are kept for a rank
+    waits_for_leases: bool = True  # whether, at the end of a stream, it waits for leased rows that may come back
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.task, self.fields, encode(self.where) if self.where else None, self.takes_dealt
+
+
+class ReadySet:
+    def __init__(self, partition: Partition, want: TakeSpec) -> None:
+        self._partition = partition
+        self._task = partition.task(want.task)
+        self._fields = want.fields
+        self._highest_untaken = DEALT if want.takes_dealt else FRESH
+        self._builtin = want.builtin
+        self._matches = compile_where(want.where) if want.where else None
+        self._out_of_bounds = [compile_where(where) for where in _opposite_bounds(want.where or {})]
+        self._position: int | None = None
+        self._unfinished_slot: int | None = None
+        self.picker = self._new_picker()
+
+    @classmethod
+    def of(cls, partition: Partition, want: TakeSpec) -> "ReadySet":
+        """The partition's set for this want, brought up to date."""
+        identity = want.identity
+        recent = partition.recent_ready_sets
+        self: ReadySet | None = recent.get(identity)
+        if self is not None:
+            recent.move_to_end(identity)
+            self._refresh()
+            return self
+        self = partition.ready_sets.get(identity) or cls(partition, want)
+        self._refresh()
+        partition.ready_sets[identity] = recent[identity] = self
+        while len(recent) > max(_FEWEST_SETS_KEPT, _BYTES_OF_SETS_KEPT // (self.nbytes + _SET_OVERHEAD)):
+            recent.popitem(last=False)
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        return self.picker.nbytes
+
+    @property
+    def mask(self) -> Bools:
+        return grown(self.picker.ready.mask, self._partition.size)[: self._partition.size]
+
+    def untaken(self, slots: Ints | slice) -> Bools:
+        partition = self._partition
+        return (self._task.state[slots] <= self._highest_untaken) & partition.alive[slots] & ~partition.lost[slots]
+
+    def unfinished(self) -> Bools:
+        """Rows that lack a field and may yet get it. This reads every row."""
+        slots = np.arange(self._partition.size)
+        lacking = self._lacking(slots)
+        if lacking.any():
+            lacking &= ~self.picker.with_groups(self._hopeless(slots, lacking))
+        return lacking
+
+    def any_unfinished(self) -> bool:
+        """Remembers one such row, and looks at the others again only once that row is settled.
+
+        The row is chosen at random, so that in whatever order n rows are finished, this reads them about log n times.
+        """
+        if self._unfinished_slot is None:
+            slots = self.unfinished().nonzero()[0]
+            if len(slots):
+                self._unfinished_slot = int(slots[random.randrange(len(slots))])
+        return self._unfinished_slot is not None
+
+    def _new_picker(self) -> Oldest:
+        if self._builtin:
+            return self._builtin.picker(self._partition)
+        return Oldest(self._partition)
+
+    def _lacking(self, slots: Ints) -> Bools:
+        return self.untaken(slots) & ~self._partition.having(self._fields, slots)
+
+    def _hopeless(self, slots: Ints, lacking: Bools) -> Bools:
+        """Rows that no stage will finish: lost ones, and those that lack a field and are stale or set aside."""
+        hopeless: Bools = self._partition.lost[slots]
+        candidates = slots[lacking]
+        given_up = np.zeros(len(candidates), bool)
+        for matches in self._out_of_bounds:
+            given_up |= self._partition.matching(candidates, matches)
+        for task in self._partition.tasks.values():
+            given_up |= task.state[candidates] == SET_ASIDE
+        hopeless[lacking] = given_up
+        return hopeless
+
+    def _refresh(self) -> None:
+        partition = self._partition
+        if self._position == partition.log_position:
+            return
+        slots = partition.changed_since(self._position)
+        self.picker.update(slots, self._evaluate(slots))
+        self._position = partition.log_position
+        if self._unfinished_slot is not None and self._may_settle(self._unfinished_slot, slots):
+            self._unfinished_slot = None
+
+    def _may_settle(self, unfinished: int, changed: Ints) -> bool:
+        """Whether these changes could have finished the row, or left its group without hope."""
+        if unfinished in changed:
+            return True
+        hopeless = changed[self._hopeless(changed, self._lacking(changed))]
+        return self.picker.shares_a_group(unfinished, hopeless)
+
+    def _evaluate(self, slots: Ints) -> Bools:
+        ready = self.untaken(slots)
+        if ready.any():
+            ready &= self._partition.having(self._fields, slots)
+            if self._matches:
+                ready[ready] = self._partition.matching(slots[ready], self._matches)
+        return ready
+
+    def check_invariants(self) -> None:
+        self._refresh()
+        slots = np.arange(self._partition.size)
+        ready = self._evaluate(slots)
+        assert (self.mask == ready).all() and self.picker.ready.count == ready.sum()
+        rebuilt = self._new_picker()
+        rebuilt.update(slots, ready)
+        assert rebuilt.available == self.picker.available
+        assert self._unfinished_slot is None or self.unfinished()[self._unfinished_slot]
+
+
+def _opposite_bounds(where: Tag) -> list[Tag]:
+    """For each bound in a `where`, the condition that a stale row meets.
+
+    Only bounds make a row stale. Other conditions, as on a status, are often met only when the last field comes.
+    """
+    opposites = []
+    for key, conditions in where.items():
+        if type(conditions) is dict:
+            for operator in conditions.keys() & _OPPOSITE.keys():
+                opposites.append({key: {_OPPOSITE[operator]: conditions[operator]}})
+    return opposites

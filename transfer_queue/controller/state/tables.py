@@ -1,0 +1,146 @@
+"""A value for each row of a partition, in memory that follows the values and not the rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from transfer_queue.protocol import cells as c
+from transfer_queue.protocol.cells import KIND, Bools, Ints
+
+# A table is a plain array while at least one slot in this many has a value.
+_SLOTS_PER_VALUE = 32
+# An array this short is never worth replacing with a list of slots.
+_ALWAYS_PLAIN = 256
+
+
+class SlotTable:
+    """Maps slots to numbers, or to cells. A slot that has not been set reads as zero.
+
+    Most tables are one array, indexed by slot. A field that few rows have, or a task that has taken few, instead lists
+    the slots that have a value. Either way the array ends with a zero, which stands for every other slot.
+    """
+
+    def __init__(self, dtype: DTypeLike, width: int | None = None) -> None:
+        shape = (1,) if width is None else (1, width)
+        self._values: NDArray[Any] = np.zeros(shape, dtype)
+        self._listed: Ints | None = None  # ascending; None while the table is indexed by slot
+
+    @property
+    def nbytes(self) -> int:
+        if self._listed is None:
+            return self._values.nbytes
+        return self._values.nbytes + self._listed.nbytes
+
+    @property
+    def is_untouched(self) -> bool:
+        """True only if every slot is zero, and cheap to ask."""
+        return len(self._values) == 1
+
+    @property
+    def width(self) -> int:
+        return int(self._values.shape[1])
+
+    def widen(self, width: int) -> None:
+        self._values = c.widen(self._values, width)
+
+    def __getitem__(self, slots: Ints | slice) -> NDArray[Any]:
+        """The result of a slice may be a view, and must not be changed."""
+        if isinstance(slots, slice):
+            if self._listed is None and slots.stop <= len(self._values):
+                return self._values[slots]
+            return self._spread(slots.start or 0, slots.stop)
+        if self._listed is None:
+            return self._values.take(slots, axis=0, mode="clip")
+        positions, found = c.find(self._listed, slots)
+        positions[~found] = len(self._listed)
+        return self._values.take(positions, axis=0)
+
+    def __setitem__(self, slots: Ints | slice, values: Any) -> None:
+        """Sets values other than zero. `erase` sets zeros."""
+        if isinstance(slots, slice):
+            end = slots.stop
+            count = end - slots.start
+        elif len(slots):
+            end = int(slots.max()) + 1
+            count = len(slots)
+        else:
+            return
+        if self._listed is None and end >= len(self._values):
+            self._make_room(end, count)
+        if self._listed is None:
+            self._values[slots] = values
+        elif isinstance(slots, slice):
+            self._set_listed(np.arange(slots.start, end), values)
+        else:
+            self._set_listed(slots, values)
+
+    def erase(self, slots: Ints) -> None:
+        if self._listed is None:
+            self._values[np.minimum(slots, len(self._values) - 1)] = 0
+            return
+        positions, found = c.find(self._listed, slots)
+        if found.any():
+            self._listed = np.delete(self._listed, positions[found])
+            self._values = np.delete(self._values, positions[found], axis=0)
+
+    def entries(self, first: int = 0, end: int | None = None) -> tuple[Ints, NDArray[Any]]:
+        """The slots in this range that have a value, ascending, and a copy of their values."""
+        if self._listed is None:
+            slots = _is_set(self._values[first:end]).nonzero()[0] + first
+            return slots, self._values.take(slots, axis=0)
+        start = int(self._listed.searchsorted(first))
+        stop = len(self._listed) if end is None else int(self._listed.searchsorted(end))
+        return self._listed[start:stop].copy(), self._values[start:stop].copy()
+
+    def renumber(self, kept: Ints) -> None:
+        """Keeps only these ascending slots, and numbers them from zero."""
+        slots, values = self.entries()
+        positions, found = c.find(kept, slots)
+        self._values = self._zeros(1)
+        self._listed = None
+        self[positions[found]] = values[found]
+
+    def _zeros(self, length: int) -> NDArray[Any]:
+        return np.zeros((length, *self._values.shape[1:]), self._values.dtype)
+
+    def _spread(self, first: int, end: int) -> NDArray[Any]:
+        spread = self._zeros(end - first)
+        if self._listed is None:
+            held = self._values[first:end]
+            spread[: len(held)] = held
+        else:
+            slots, values = self.entries(first, end)
+            spread[slots - first] = values
+        return spread
+
+    def _make_room(self, end: int, incoming: int) -> None:
+        if _fills(int(np.count_nonzero(_is_set(self._values))) + incoming, end):
+            self._values = c.grown(self._values, end + 1)
+        else:
+            slots, values = self.entries()
+            self._listed = slots
+            self._values = np.concatenate([values, self._zeros(1)])
+
+    def _set_listed(self, slots: Ints, values: Any) -> None:
+        assert self._listed is not None
+        new = np.unique(slots[~c.find(self._listed, slots)[1]])
+        if len(new):
+            places = self._listed.searchsorted(new)
+            self._listed = np.insert(self._listed, places, new)
+            self._values = np.insert(self._values, places, 0, axis=0)
+        self._values[self._listed.searchsorted(slots)] = values
+        end = int(self._listed[-1]) + 1
+        # Twice as full as it need be, so that a table at the margin does not change its form at every write.
+        if _fills(len(self._listed) // 2, end):
+            self._values = self._spread(0, end + 1)
+            self._listed = None
+
+
+def _fills(values: int, slots: int) -> bool:
+    return slots <= max(_ALWAYS_PLAIN, values * _SLOTS_PER_VALUE)
+
+
+def _is_set(values: NDArray[Any]) -> Bools:
+    marks = values if values.ndim == 1 else values[:, KIND]
+    return marks != 0  # type: ignore[no-any-return]

@@ -1,0 +1,582 @@
+"""The whole protocol. Arrays of row ids, addresses and sizes travel as little-endian int64 bytes."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from transfer_queue import errors
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.limits import (
+    EXTENT_BYTES,
+    INLINE_BYTES,
+    MAX_BATCH_SIZE,
+    MAX_COUNT,
+    MAX_FIELDS,
+    MAX_NAME_LENGTH,
+    MAX_PUT_ROWS,
+)
+
+Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+Positive = Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)]
+ExtentSize = Annotated[int, Meta(ge=1, le=EXTENT_BYTES)]
+ExtentCopy = tuple[Count, Count]  # an extent's key, and the unit_id of a unit that holds it
+Tag = dict[Any, Any]
+
+
+class Part(Struct, array_like=True):
+    """A piece of a message."""
+
+
+class Message(Struct, array_like=True, tag=True):
+    """Something that is sent, tagged with its class's name."""
+
+
+class Error(Part):
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: errors.TransferQueueError) -> "Error":
+        return cls(type(error).__name__, str(error))
+
+    def error(self) -> errors.TransferQueueError:
+        return errors.BY_NAME.get(self.kind, errors.TransferQueueError)(self.message)
+
+
+class Answer(Message):
+    """Any server's reply. A parked call is answered again later, on the client's lifeline."""
+
+    seq: int = 0
+    body: Raw = Raw(b"\xc0")
+    failure: Error | None = None
+    parked: bool = False
+
+
+decode_answer = msgspec.msgpack.Decoder(Answer).decode
+
+
+# Rows and where their bytes are
+
+
+class Cells(Part):
+    """A matrix of cells, as `protocol.cells` describes it."""
+
+    data: bytes
+    width: int
+    varying: int = 0  # in replies: a bit for each axis that varies over the partition's whole column
+    repeat: Annotated[int, Meta(ge=0, le=MAX_PUT_ROWS)] = 0  # in puts: this many like the one cell, end to end
+    # If only some rows have the field, `data` has only their cells. These say which they are, and of how many.
+    positions: bytes | None = None
+    rows: Count = 0
+
+
+class StoredExtent(Part, gc=False):
+    """An extent, and the units that hold it."""
+
+    extent_key: Count
+    size: ExtentSize
+    units: tuple[int, ...]
+
+
+class Selection(Part):
+    """Rows of one partition: by key, by id, or else all of them."""
+
+    partition: Name
+    keys: list[Name] | None = None
+    ids: bytes | None = None
+
+
+class Rows(Part):
+    partition: str
+    epoch: int
+    ids: bytes = b""
+    columns: dict[str, Cells] = {}
+    keys: list[str | None] | None = None
+    tags: list[Tag | None] | None = None
+    lease: int | None = None
+    receipt: int | None = None  # the reader must send `HasRead`
+    repeated: int = 0  # how many of the last rows only fill a short step
+
+
+class Located(Part):
+    rows: list[Rows]
+    extents: dict[int, StoredExtent]
+
+
+class Written(Part):
+    """What a commit made of one `Put`."""
+
+    epoch: int
+    ids: bytes
+    fields: dict[str, bytes | None]  # a byte per row that says whether it has the field; None if all do
+    varying: dict[str, int]
+    tags: list[Tag | None] | None
+
+
+class Amount(Part):
+    rows: int
+    bytes: int
+
+
+class UnitInfo(Part):
+    endpoint: Endpoint
+    budget: int  # bytes, for all the units of its host
+    high_water: float
+    row_limit: int | None
+    spills: bool
+
+
+class UnitEntry(Part):
+    """A unit as clients see it. One that restarts gets a new unit_id."""
+
+    unit_id: int
+    endpoint: Endpoint
+    alive: bool
+    draining: bool
+
+
+# From a client to the controller
+
+
+class Put(Part):
+    """Fields and tags for the selected rows, or for `count` new ones if the selection names none."""
+
+    rows: Selection
+    count: Annotated[int, Meta(ge=0, le=MAX_PUT_ROWS)]
+    columns: Annotated[dict[Name, Cells], Meta(max_length=MAX_FIELDS)] = {}
+    tags: list[Tag] | None = None
+    has_key: bytes | None = None  # a byte for each row, if the keys are those of only some rows; the others are new
+
+
+class Commit(Message):
+    """Makes written extents visible. Addresses count from the first of `extents`."""
+
+    puts: list[Put]
+    extents: list[StoredExtent] = []
+    epoch: int | None = None
+    wait: bool = True
+    can_write_again: bool = False  # so while it waits, its extents may be dropped to make room for others
+    leases: list[int] = []  # those that its rows were handed out under
+
+
+class AwaitAdmission(Message):
+    """Waits until the limits on rows and partitions would let this commit in."""
+
+    commit: Commit
+
+
+class Abandon(Message):
+    """These extents will not be committed."""
+
+    copies: list[ExtentCopy]
+
+
+class Abort(Message):
+    """The client gave this call up: it must not start, and a take is undone."""
+
+    seq: int
+
+
+class HasRead(Message):
+    """These fields of these rows have been read. A row under a receipt may be cleared once all its fields have."""
+
+    receipts: list[int]
+    ids: bytes
+    fields: list[Name]
+    epoch: int | None = None
+
+
+class AwaitSpace(Message):
+    """Waits until `size` bytes fit, and keeps that room for the ticket. Replies with a limit for each unit."""
+
+    rows: list[Selection]
+    size: Count
+    ticket: int = 0  # chosen by the client, which can so return it even if no reply comes
+    held: Count = 0  # bytes that the same put has written and keeps
+    again: bool = False  # the put had a ticket, and was turned away all the same
+
+
+class ReturnTicket(Message):
+    ticket: int
+
+
+class Locate(Message):
+    rows: list[Selection]
+    fields: list[Name] | None = None
+    epoch: int | None = None
+    with_extents: bool = True
+    with_labels: bool = False  # keys and tags
+    limit: Count | None = None
+    where: Tag | None = None
+    none_is_fine: bool = False  # if not one of the rows exists
+    hold: int | None = None  # as in `HoldSnapshot`, for the extents located
+
+
+class Take(Message):
+    partition: Name
+    task: Name
+    fields: list[Name]
+    count: Positive
+    config: Tag = {}
+    where: Tag | None = None
+    lease: bool = False
+    max_attempts: Positive = 3
+    wait: bool = False  # even in polling mode
+    until_consumed: bool = False
+    whatever_is_ready: bool = False  # up to `count` rows, at once
+
+
+class Settle(Message):
+    """Ends a lease: the rows are consumed, have failed an attempt, or go back untried."""
+
+    lease: int
+    verdict: Literal["done", "failed", "untried"]
+
+
+class PlanSpec(Part):
+    """How the ranks of one task share several partitions."""
+
+    task: Name
+    sources: list[Name]
+    fields: list[Name]
+    count: Positive
+    world: Positive
+    weights: list[Annotated[float, Meta(gt=0)]] | None
+    pad: bool
+    cycle: bool = False
+
+
+class OpenPlan(Message):
+    """Joins the task's plan, or starts one. `resume` is a plan's id and a step in it."""
+
+    sharding: PlanSpec
+    rank: Count
+    resume: tuple[int, int] | None = None
+
+
+class OpenedPlan(Part):
+    plan: int
+    first: int  # the oldest step that can be taken again
+    step: int  # the first that some rank has not finished
+    end: int | None  # known once the sources are sealed
+
+
+class TakeStep(Message):
+    task: Name
+    plan: int
+    rank: Count
+    step: int
+
+
+class AwaitRows(Message):
+    partition: Name
+    keys: list[Name]
+    fields: list[Name]
+    where: Tag | None
+
+
+class AwaitChange(Message):
+    partition: Name
+    fields: list[Name]
+
+
+class ListKeys(Message):
+    partition: Name | None
+    where: Tag | None = None
+    prefix: str | None = None
+    limit: Count | None = None
+
+
+class ListPartitions(Message):
+    pass
+
+
+class KeysOf(Message):
+    rows: Selection
+
+
+class Progress(Message):
+    """Replies with the row ids and a matrix of flags: a field's presence, or the task's consumption."""
+
+    partition: Name
+    fields: list[Name] = []
+    task: Name | None = None
+    summary: bool = False  # only whether all are set
+    count_cleared: bool = False  # a partition that the task has emptied by consuming it is consumed
+
+
+class Clear(Message):
+    rows: list[Selection]
+    where: Tag | None = None
+    epoch: int | None = None
+    dry_run: bool = False
+    only_lost: bool = False
+
+
+class ClearPartition(Message):
+    partition: Name
+
+
+class Reset(Message):
+    partition: Name
+    task: Name | None
+
+
+class Seal(Message):
+    partition: Name
+
+
+class Configure(Message):
+    partition: Name
+    ttl: Annotated[float, Meta(gt=0)] | None = None
+    max_bytes: Count | None = None
+    clear_when_consumed_by: list[Name] = []
+
+
+class HoldSnapshot(Message):
+    """Replies with an image of the store, whose extents are kept until `ReleaseHold`."""
+
+    hold: int  # chosen by the client, which can so release it even if no reply comes
+    skip_lost: bool = False
+
+
+class HeldSnapshot(Part):
+    image: bytes
+    extents: dict[int, StoredExtent]
+
+
+class ReleaseHold(Message):
+    """Releases the extents that have these keys, or the whole hold."""
+
+    hold: int
+    keys: list[int] | None = None
+
+
+class LoadSnapshot(Message):
+    image: bytes
+    extents: list[StoredExtent]
+
+
+class NextMove(Message):
+    pass
+
+
+class Move(Part):
+    """Cells to copy, end to end, into new extents. They belong to rows with ids in `span`."""
+
+    addresses: bytes
+    sizes: bytes
+    span: tuple[int, int]
+    extents: dict[int, StoredExtent] = {}
+
+
+class Moved(Message):
+    move: Move
+    extents: list[StoredExtent]
+
+
+class AwaitUnits(Message):
+    """Waits until these units serve, and at least one."""
+
+    names: list[Name]
+
+
+class Drain(Message):
+    """Waits until the unit is empty, then removes it. With `start` off, puts it back in service."""
+
+    unit: Name
+    start: bool = True
+
+
+class Inspect(Message):
+    """Replies with one of the structs of `protocol.reports`."""
+
+    what: Literal["status", "partitions", "partition", "sample", "why", "config", "log"]
+    partition: Name = ""
+    key: Name = ""
+    row: Count | None = None
+
+
+class ListClients(Message):
+    """Replies with the clients in other processes than the caller's and the controller's."""
+
+
+class Shutdown(Message):
+    """Tells every client that the deployment is ending."""
+
+
+class Ping(Message):
+    pass
+
+
+Request = (
+    Commit
+    | AwaitSpace
+    | Locate
+    | Take
+    | Settle
+    | OpenPlan
+    | TakeStep
+    | AwaitRows
+    | AwaitChange
+    | ListKeys
+    | ListPartitions
+    | KeysOf
+    | Progress
+    | Clear
+    | ClearPartition
+    | Reset
+    | Seal
+    | Configure
+    | HoldSnapshot
+    | LoadSnapshot
+    | AwaitAdmission
+    | NextMove
+    | Moved
+    | AwaitUnits
+    | Drain
+    | Inspect
+    | ListClients
+    | Shutdown
+    | Ping
+)
+# Clean-up that nobody waits for. A notice rides on every call until one is answered, so repeats are harmless.
+Notice = Abort | Abandon | Settle | HasRead | ReleaseHold | ReturnTicket
+
+
+class Call(Message):
+    """A request. Sent again with the same `seq`, it takes effect once."""
+
+    client: int
+    link: int  # which lifeline of this client: calls from an older one are refused
+    seq: int
+    request: Request
+    timeout: float
+    received: list[int] = []  # calls whose replies can be forgotten
+    notices: list[Notice] = []
+    timings: list[tuple[Literal["put", "get"], float]] = []
+
+
+# On a lifeline: the stream whose end tells the controller that a process has gone
+
+
+class Hello(Message):
+    name: Name
+    host: Name
+    pid: int
+    client: int | None = None  # to resume
+    next_extent_number: Count = 0
+
+
+class Roster(Message):
+    units: list[UnitEntry]
+
+
+class Welcome(Message):
+    client: int
+    link: int
+    remembered: bool
+    config: dict[str, Any]
+    roster: Roster
+
+
+class StillWriting(Message):
+    """Units hold these extents of the client's, and no commit has named them. It abandons those it has no use for."""
+
+    copies: list[ExtentCopy]
+
+
+class Goodbye(Message):
+    """From a client, or from the controller when the deployment ends."""
+
+
+class Heartbeat(Message):
+    """A unit's heartbeat, which also confirms the last `HeartbeatReply`."""
+
+    info: UnitInfo
+    used: int = 0
+    resident: int = 0
+    spilled: int = 0
+    refused: int = 0
+    unconfirmed: list[Count] = []  # extents that may never have been committed
+    spill_room: int = 0  # how many more bytes its disk would take
+
+
+class UnitLimits(Part):
+    capacity: int  # the unit's share of its host's budget
+    open_limit: int  # how full it may be after a write that has no ticket
+
+
+class HeartbeatReply(Message):
+    limits: UnitLimits | None = None
+    free: list[int] = []
+    confirmed: list[int] = []
+    start_over: bool = False  # the unit was given up for lost: it must drop everything and join again
+
+
+# From a client to a unit
+
+
+class WriteInline(Message):
+    """A small extent. Replies False if the unit is full."""
+
+    extent_key: Count
+    data: Annotated[bytes, Meta(min_length=1, max_length=INLINE_BYTES)]
+    limit: Count = 0  # how full the unit may then be, by the writer's ticket; 0 for the unit's open limit
+
+
+class ReadInline(Message):
+    """A few small ranges, each a key, an offset and a size. Replies with their bytes, or None if an extent is gone."""
+
+    ranges: Annotated[
+        list[tuple[Count, Count, Annotated[int, Meta(ge=1, le=INLINE_BYTES)]]], Meta(max_length=MAX_FIELDS)
+    ]
+
+
+class WriteFrames(Message):
+    """The extent's bytes follow as frames. Replies False if the unit is full."""
+
+    extent_key: Count
+    size: ExtentSize
+    limit: Count = 0  # how full the unit may then be, by the writer's ticket; 0 for the unit's open limit
+
+
+class ReadFrames(Message):
+    """Replies False if an extent is gone; else the ranges follow, end to end, as frames."""
+
+    keys: list[Count]
+    extents: bytes  # for each range, an index into `keys`
+    offsets: bytes
+    sizes: bytes
+
+
+class Allocate(Message):
+    """Same host. Replies with the extent's place in the arena, pinned until `Unpin`, or None if full."""
+
+    extent_key: Count
+    size: ExtentSize
+    limit: Count = 0  # how full the unit may then be, by the writer's ticket; 0 for the unit's open limit
+
+
+class Pin(Message):
+    """Same host. Replies with the extents' places, pinned until `Unpin`, or None if any is not in memory."""
+
+    keys: list[Count]
+
+
+class Unpin(Message):
+    """Has no reply."""
+
+
+class MapArena(Message):
+    """Same host. Replies with the arena's descriptor."""
+
+
+class Join(Message):
+    controller: Endpoint
+
+
+class ReadLog(Message):
+    pass

@@ -1,1 +1,0 @@
-"""What crosses between processes, and how."""

@@ -1,41 +1,71 @@
 # The defaults of every setting. `tq.init(conf)` and `tqctl up` merge theirs over these.
+# `python -m transfer_queue.config.defaults_file` writes this file from transfer_queue/config/settings.py.
 
-name: default                 # several deployments can share a Ray cluster; TQCTL_NAME also sets this
+# Deployments with different names can share a Ray cluster. TQCTL_NAME also sets this.
+name: default
 
 metrics:
-  enabled: false              # serve Prometheus metrics from the controller's host
-  port: 0                     # 0 lets the system choose
+  # Whether to serve Prometheus metrics from the controller's host.
+  enabled: false
+  # The port that serves them. With 0, the system chooses one.
+  port: 0
 
 controller:
-  # A built-in's name, a dotted path, a class, an instance, or {name: GRPOGroupNSampler, n_samples_per_prompt: 8}.
+  # The sampler that chooses a task's rows: a built-in's name, a dotted path, a class, an instance, or a name with
+  # arguments, such as {name: GRPOGroupNSampler, n_samples_per_prompt: 8}.
   sampler: SequentialSampler
-  samplers: {}                # a sampler for each task named here
-  polling_mode: false         # get_meta returns an empty BatchMeta instead of waiting
-  unit_lost_after: 300        # seconds before a silent unit's rows count as lost; a dead one's do within seconds
-  max_memory: null            # bytes, or such as 8GiB, for keys, tags, shapes and tasks; by default 20% of its host's memory
-  state_dir: null             # for the journal and the logs, on each host; by default the temporary folder
+  # A sampler for each task that is named here, in place of the one above.
+  samplers: {}
+  # Whether get_meta returns an empty BatchMeta instead of waiting for rows.
+  polling_mode: false
+  # Seconds before a silent unit's rows count as lost. A dead unit's do within seconds.
+  unit_lost_after: 300
+  # The controller's memory for keys, tags, shapes and tasks, in bytes or such as 8GiB. By default it is 20% of its
+  # host's memory.
+  max_memory: null
+  # Where each host keeps the journal and the logs. By default it is the temporary folder.
+  state_dir: null
 
 backend:
+  # The only backend is SimpleStorage.
   storage_backend: SimpleStorage
   SimpleStorage:
+    # How many units the deployment starts with.
     num_data_storage_units: 2
-    total_storage_size: null      # a limit on rows that hold a field
-    required_node_resource: null  # put units only on Ray nodes that have this resource
-    memory_per_host: null         # bytes, or such as 64GiB, shared by a host's units; by default 40% of its memory
-    high_water: 0.75              # new rows stop at this share of it; the rest is for added fields and for moves
-    keep_warm: 600                # seconds before freed memory goes back to the system
-    replicas: 1                   # copies of each extent, on different hosts where there are any
+    # A limit on the number of rows that hold a field. By default there is none.
+    total_storage_size: null
+    # If this is set, units go only on the Ray nodes that have this resource.
+    required_node_resource: null
+    # The memory that a host's units share, in bytes or such as 64GiB. By default it is 40% of the host's memory.
+    memory_per_host: null
+    # New rows stop at this share of it. The rest is for added fields and for moves.
+    high_water: 0.75
+    # Seconds before freed memory goes back to the system.
+    keep_warm: 600
+    # How many copies each extent has. They go on different hosts where there are several.
+    replicas: 1
     ssd_offload:
-      enabled: false              # when memory is full, spill the oldest extents to disk
-      path: null                  # by default the temporary folder
-      threshold_bytes: 1048576    # smaller extents spill last
+      # Whether a unit whose memory is full spills its oldest extents to disk.
+      enabled: false
+      # Where it spills them. By default it is the temporary folder.
+      path: null
+      # Extents that are smaller than this spill last.
+      threshold_bytes: 1048576
 
 client:
-  layout: jagged              # jagged, auto or padded
-  padding_value: 0            # a number, or a number by field, such as {input_ids: 151643}; other fields then get 0
-  ragged_axis:                # by field: the ragged axis of a row, for when the rows read don't show it
+  # How a read returns a field of tensors: jagged, auto or padded.
+  layout: jagged
+  # What the padded layout fills with: a number, or a number for each field, such as {input_ids: 151643}. Fields that
+  # are not named then get 0.
+  padding_value: 0
+  # The ragged axis of a row of each field named here, for when the rows read don't show it.
+  ragged_axis:
     position_ids: -1
-  timeout: 60                 # seconds without progress
-  max_attempts: 5             # how often a leased row is tried before it is set aside
-  transport: auto             # auto uses shared memory on the same host and plain sockets for small calls; or zmq
-  placement: local_first      # or spread
+  # Seconds without progress before a call gives up.
+  timeout: 60
+  # How often a leased row is tried before it is set aside.
+  max_attempts: 5
+  # auto or zmq. auto uses shared memory on the same host, and plain sockets for small calls.
+  transport: auto
+  # Which units a put writes to: local_first or spread.
+  placement: local_first

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from transfer_queue import attaching
-from transfer_queue import config as configs
 from transfer_queue.client import checkpoint
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import discovery
+from transfer_queue.config import Config, attaching, resolve
+from transfer_queue.config.merging import name_of
+from transfer_queue.config.sources import Source, with_server_infos
 from transfer_queue.errors import NotInitialized
 from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 @dataclass
 class _Attachment:
     client: "TransferQueueClient"
-    config: configs.Config
+    config: Config
     on_ray: bool
 
 
@@ -48,7 +49,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def init(conf: configs.Source = None) -> DictConfig:
+def init(conf: Source = None) -> DictConfig:
     """Attaches to the deployment, or else starts it. Returns the effective config.
 
     When it attaches, `client.*` applies to this process, and the other settings are compared with the deployment's.
@@ -63,22 +64,22 @@ def init(conf: configs.Source = None) -> DictConfig:
         else:
             _apply(conf, _attached)
         connection = _attached.client.connection
-        return configs.with_server_infos(_attached.config, connection.controller, connection.session.roster)
+        return with_server_infos(_attached.config, connection.controller, connection.session.roster)
 
 
-def _apply(conf: configs.Source, attached: _Attachment) -> None:
+def _apply(conf: Source, attached: _Attachment) -> None:
     connection = attached.client.connection
     if chosen := attaching.reconcile(conf, attached.config):
         connection.override(chosen)
         attached.config = attached.config | {"client": attached.config["client"] | chosen}
 
 
-def _still_serves(attached: _Attachment, conf: configs.Source) -> bool:
+def _still_serves(attached: _Attachment, conf: Source) -> bool:
     connection = attached.client.connection
     if (
         connection.closed
         or connection.session.ended
-        or configs.name_of(conf, attached.config["name"]) != attached.config["name"]
+        or name_of(conf, attached.config["name"]) != attached.config["name"]
     ):
         return False
     if attached.on_ray and discovery.is_on_ray():  # `ray.kill` returns before the process has gone
@@ -89,8 +90,8 @@ def _still_serves(attached: _Attachment, conf: configs.Source) -> bool:
     return discovery.answers(connection.controller)
 
 
-def _attach(conf: configs.Source) -> _Attachment:
-    name = configs.name_of(conf)
+def _attach(conf: Source) -> _Attachment:
+    name = name_of(conf)
     config = None  # unless this call starts the deployment
     controller = _inherited.get(name)
     if controller is None or not discovery.answers(controller):
@@ -103,7 +104,7 @@ def _attach(conf: configs.Source) -> _Attachment:
         from transfer_queue.cluster import deployment
 
         if (controller := discovery.find_on_ray(name)) is None:
-            wanted = configs.resolve(conf)
+            wanted = resolve(conf)
             if started := deployment.start(wanted, detached=False):  # else another process won the race
                 _started.append((os.getpid(), started))
                 if not started.outlives_process:

@@ -10,7 +10,8 @@ from omegaconf import OmegaConf
 from support import intact, numbered
 
 import transfer_queue as tq
-from transfer_queue.config import checked, make_sampler, resolve
+from transfer_queue.config import checked, resolve
+from transfer_queue.config.samplers import make_sampler
 
 
 def storage(**settings):

@@ -106,7 +106,7 @@ class ControllerActor(_ServerActor):
         return ZMQServerInfo(self._launch.serving().endpoint)
 
     def get_config(self) -> Any:
-        from transfer_queue.config import with_server_infos
+        from transfer_queue.config.sources import with_server_infos
 
         self.list_partitions()  # so that the roster has arrived
         service = self._launch.serving()

@@ -22,7 +22,8 @@ from transfer_queue.cluster.actors import (
 from transfer_queue.cluster.discovery import NAMESPACE
 from transfer_queue.cluster.services import unit_settings
 from transfer_queue.cluster.starter import Starter
-from transfer_queue.config import Config, checked, parse_bytes
+from transfer_queue.config import Config, checked
+from transfer_queue.config.sizes import parse_bytes
 from transfer_queue.errors import ConfigError, InvalidRequest, TransferQueueError, Unreachable
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import EXTENT_BYTES
@@ -175,7 +176,7 @@ def _places(config: Config, count: int, held: Counter[str], allowed: Sequence[st
         held[node["NodeManagerAddress"]] += 1
         places.append(node["NodeID"])
     least = int(max(held.values()) * EXTENT_BYTES / storage.high_water) + 1
-    if storage.memory_per_host and parse_bytes(storage.memory_per_host) < least:
+    if storage.memory_per_host and parse_bytes(storage.memory_per_host, "memory_per_host") < least:
         raise ConfigError(
             f"memory_per_host must be at least {(least >> 20) + 1}MiB for {max(held.values())} units on a host"
         )

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 # Ray kills workers at 95% of a node's memory, and its object store may take 30%.
 _UNITS_MEMORY_SHARE = 0.4
-_CONTROLLERS_MEMORY_SHARE = 0.2
 
 
 def die(error: BaseException | None = None) -> NoReturn:
@@ -48,10 +47,14 @@ def default_budget() -> int:
 
 def unit_settings(config: "Config", name: str) -> UnitSettings:
     """What depends on the unit's own host is left for `start_unit`."""
-    from transfer_queue.config import checked, parse_bytes
+    from transfer_queue.config import checked
+    from transfer_queue.config.sizes import parse_bytes
 
     storage = checked(config).backend.storage
-    offload, budget = storage.ssd_offload, parse_bytes(storage.memory_per_host) if storage.memory_per_host else 0
+    offload, budget = (
+        storage.ssd_offload,
+        parse_bytes(storage.memory_per_host, "memory_per_host") if storage.memory_per_host else 0,
+    )
     spill_path = (offload.path or "") if offload.enabled else None
     return UnitSettings(name, budget, storage.high_water, storage.keep_warm, None, spill_path, offload.threshold_bytes)
 
@@ -94,23 +97,12 @@ class ControllerService:
     def __init__(self, host: str, config: "Config", home: StateFolder) -> None:
         from transfer_queue.client.admin import Admin
         from transfer_queue.client.mover import Mover
-        from transfer_queue.config import checked, make_sampler, parse_bytes, published
+        from transfer_queue.config import checked
         from transfer_queue.controller.server import ControllerServer
         from transfer_queue.controller.settings import ControllerSettings
 
         typed = checked(config)
-        max_memory = typed.controller.max_memory or int(host_memory() * _CONTROLLERS_MEMORY_SHARE)
-        settings = ControllerSettings(
-            sampler=make_sampler(config["controller"]["sampler"]),
-            samplers={task: make_sampler(spec) for task, spec in typed.controller.samplers.items()},
-            polling_mode=typed.controller.polling_mode,
-            row_limit=typed.backend.storage.total_storage_size,
-            max_memory=parse_bytes(max_memory, "controller.max_memory"),
-            replicas=typed.backend.storage.replicas,
-            expected_rows=int(os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM") or 0),
-            unit_lost_after=typed.controller.unit_lost_after,
-            config=published(config),
-        )
+        settings = ControllerSettings.of(config, host_memory())
         self.server = ControllerServer(host, settings, home)
         self.server.start(die)
         self.endpoint = self.server.endpoint

@@ -1,4 +1,8 @@
-"""Carries the caller's device and stream to the threads that do the work of an async call."""
+"""Carries the caller's device and stream to the threads that do the work of an async call.
+
+Torch keeps both for each thread. Without this, a worker thread could copy a tensor before the caller's stream has
+finished computing it.
+"""
 
 import contextlib
 import sys
@@ -24,6 +28,7 @@ def capture() -> contextlib.AbstractContextManager[Any]:
 
 
 def _accelerator_modules() -> tuple[str, ...]:
+    """The names of the modules that may drive an accelerator, whether or not they have been imported."""
     # A plug-in such as torch_npu gives torch's one spare device type a name. Torch has no public call that tells it.
     plug_in_name = getattr(sys.modules.get("torch._C"), "_get_privateuse1_backend_name", None)
     if plug_in_name is None:  # torch has not been imported

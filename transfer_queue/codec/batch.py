@@ -1,4 +1,4 @@
-"""Rows as columns of bytes."""
+"""A batch of rows in the form that the client writes and reads: one column of bytes for each field."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from transfer_queue.codec.columns import Column
 
 @dataclass
 class Batch:
+    """`size` rows. Each column has a cell for every row, and so have `keys` and `tags` if they are given."""
+
     size: int
     columns: dict[str, Column]
     keys: Sequence[str | None] | None = None
@@ -20,16 +22,41 @@ class Batch:
 
     @classmethod
     def concat(cls, batches: Sequence["Batch"]) -> "Batch":
+        """The rows of all these batches, in order. The batches need not have the same fields."""
         if len(batches) == 1:
             return batches[0]
-        names = dict.fromkeys(name for batch in batches for name in batch.columns)
-        columns = {
-            name: Column.concat([b.columns[name] if name in b.columns else Column.absent(b.size) for b in batches])
-            for name in names
-        }
-        joined = cls(sum(batch.size for batch in batches), columns)
-        if any(batch.keys is not None for batch in batches):
-            joined.keys = [key for batch in batches for key in batch.keys or [None] * batch.size]
-        if any(batch.tags is not None for batch in batches):
-            joined.tags = [tag for batch in batches for tag in batch.tags or [{}] * batch.size]
-        return joined
+        size = sum(batch.size for batch in batches)
+        return cls(size, _concat_columns(batches), _concat_keys(batches), _concat_tags(batches))
+
+
+def _concat_columns(batches: Sequence[Batch]) -> dict[str, Column]:
+    columns: dict[str, Column] = {}
+    for batch in batches:
+        for field in batch.columns:
+            if field not in columns:
+                columns[field] = Column.concat([_column_or_absent(each, field) for each in batches])
+    return columns
+
+
+def _column_or_absent(batch: Batch, field: str) -> Column:
+    if field in batch.columns:
+        return batch.columns[field]
+    return Column.absent(batch.size)
+
+
+def _concat_keys(batches: Sequence[Batch]) -> list[str | None] | None:
+    if all(batch.keys is None for batch in batches):
+        return None
+    keys: list[str | None] = []
+    for batch in batches:
+        keys.extend(batch.keys or [None] * batch.size)
+    return keys
+
+
+def _concat_tags(batches: Sequence[Batch]) -> list[dict[Any, Any]] | None:
+    if all(batch.tags is None for batch in batches):
+        return None
+    tags: list[dict[Any, Any]] = []
+    for batch in batches:
+        tags.extend(batch.tags or [{}] * batch.size)
+    return tags

@@ -1,4 +1,4 @@
-"""A tensor's bytes, wherever they are."""
+"""Gives access to a tensor's bytes, whether they are on the host or on an accelerator such as a GPU."""
 
 import contextlib
 import copy
@@ -8,12 +8,15 @@ import numpy as np
 import torch
 
 from transfer_queue.codec.streams import StreamScope, has_streams
-from transfer_queue.errors import FieldError
+from transfer_queue.errors import FieldError, InvalidRequest
 from transfer_queue.runtime.buffers import Buffer
 
 
 class OnDevice:
-    """Copies go straight between the device and the arena, on the stream that was current when this was made."""
+    """Bytes on an accelerator, which the client uses in place of a memoryview.
+
+    Copies go straight between the device and a unit's arena, on the stream that was current when this was made.
+    """
 
     def __init__(self, data: torch.Tensor, scope: contextlib.AbstractContextManager[Any] | None = None) -> None:
         self.data = data
@@ -37,6 +40,15 @@ class OnDevice:
         # The copy may run on another thread than the caller's, whose modes and stream are its own.
         with torch.inference_mode(), self._scope:
             target.copy_(source)
+
+
+def usable_device(device: Any) -> torch.device:
+    """Checks a user's `device` by making an empty tensor there. That also settles which GPU a plain "cuda" means."""
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        reason = str(error).splitlines()[0]
+        raise InvalidRequest(f"device {device!r} can't be used: {reason}") from error
 
 
 def _current_stream_scope(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -64,22 +76,25 @@ def raw_bytes(tensor: torch.Tensor) -> Buffer:
     check_storage(tensor)
     if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    if not (size := tensor.nbytes):
+    size = tensor.nbytes
+    if not size:
         return memoryview(bytearray())
     if tensor.is_meta or not tensor.data_ptr():
         raise FieldError(f"a {type(tensor).__name__} on {tensor.device} has no values of its own to store")
     if tensor.is_cpu:
         return np.asarray(_Exposed(tensor, size)).data
-    return OnDevice(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+    return OnDevice(flat.view(torch.uint8))
 
 
 def check_storage(tensor: torch.Tensor) -> None:
-    """A storage can be shrunk under its tensors, as FSDP does. Reading them would then read other memory."""
+    """Raises if the tensor's storage was shrunk under it, as FSDP does. Reading it would read other memory."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.numel():  # a subclass may have no storage
         return
     if tensor.is_contiguous():
         span = tensor.numel()
     else:
+        # The span reaches from the first item to the last, with any gaps between them.
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     needed = (tensor.storage_offset() + span) * tensor.itemsize
     held = tensor.untyped_storage().nbytes()
@@ -88,9 +103,12 @@ def check_storage(tensor: torch.Tensor) -> None:
 
 
 def as_tensor(data: Buffer, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor that uses these bytes where they lie."""
     if isinstance(data, OnDevice):
         return data.data.view(dtype)
-    return torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
+    if not len(data):  # `frombuffer` refuses an empty buffer
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype)
 
 
 class CopyOwnValues(torch.overrides.TorchFunctionMode):
@@ -104,6 +122,7 @@ class CopyOwnValues(torch.overrides.TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         tensor, memo = args
         copied = tensor.detach().clone()
-        if tensor.layout is not torch.jagged:  # whose attributes are its parts, which `clone` has copied
+        # A jagged tensor's attributes are its parts, which `clone` has copied already.
+        if tensor.layout is not torch.jagged:
             vars(copied).update(copy.deepcopy(vars(tensor), memo))
         return copied

@@ -1,13 +1,13 @@
-"""Columns that were read, into a TensorDict of the caller's own memory."""
+"""Turns the columns that a get has read into a TensorDict, in the layout and on the device that the caller asked for.
 
-import contextlib
-import functools
+The result is in the caller's own memory. Where it can, it uses the bytes that were read without copying them again.
+"""
+
 import itertools
 import math
-import numbers
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_coll
 
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.columns import Column
-from transfer_queue.codec.devices import OnDevice, as_tensor
+from transfer_queue.codec.devices import OnDevice, as_tensor, usable_device
 from transfer_queue.codec.internals import (
     NestedTensor,
     jagged_parts,
@@ -24,337 +24,396 @@ from transfer_queue.codec.internals import (
     make_strided,
     make_tensordict,
 )
+from transfer_queue.codec.padding import check_padding, pad
+from transfer_queue.codec.promotion import promote
 from transfer_queue.codec.tensors import DTYPES, NestedRow, build_tensor
 from transfer_queue.errors import FieldError, InvalidRequest
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import ADDRESS, KIND, SHAPE, SIZE, Ints
-from transfer_queue.runtime.buffers import LARGE, Buffer, allocate, copy_ranges
+from transfer_queue.runtime.buffers import LARGE, Buffer, allocate
 
 LAYOUTS = ("jagged", "auto", "padded")
-Padding = float | Mapping[str, float]  # for all fields, or by field
+Padding = float | Mapping[str, float]  # one value for all fields, or a value for each field
 
 
 class _Form(NamedTuple):
-    """How a column of tensors of one rank is returned."""
+    """How a column of tensors of one rank is returned.
 
-    style: str  # dense, jagged, strided or padded
+    A "dense" tensor has rows of one shape, and a "padded" one has rows that were padded to one shape. The other two
+    are torch's nested tensors: "jagged" rows differ on one axis at most, and "strided" rows differ on several.
+    """
+
+    style: Literal["dense", "padded", "jagged", "strided"]
     shape: list[int]  # of the first row
-    axis: int = 0
+    axis: int = 0  # the ragged axis of a jagged tensor
 
     @property
     def in_place(self) -> bool:
         """Whether the rows, end to end, are already the result's values."""
-        return self.style == "dense" or (self.style == "jagged" and math.prod(self.shape[: self.axis]) == 1)
-
-
-def schema_of(cells: Ints, varying: int) -> dict[str, Any]:
-    """A field's entry in a BatchMeta."""
-    kinds = [int(cells[0, KIND])] if c.uniform(cells[:, KIND]) else np.unique(cells[:, KIND]).tolist()
-    dtypes = [c.dtype_of(kind) for kind in kinds if kind]
-    if not dtypes or None in dtypes:
-        return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": bool(dtypes)}
-    nested = bool(varying) or any(c.nested_axis_of(kind) >= 0 for kind in kinds)
-    schema: dict[str, Any] = {
-        "dtype": DTYPES[str(dtypes[0])],
-        "shape": None,
-        "is_nested": nested,
-        "is_non_tensor": False,
-    }
-    if not nested:
-        schema["shape"] = torch.Size(c.shape_of(cells[cells[:, KIND].argmax()].tolist()) or (1,))
-    elif len(kinds) == 1 and (rank := c.rank_of(kinds[0])):
-        schema["per_sample_shapes"] = list(zip(*cells[:, SHAPE : SHAPE + rank].T.tolist()))
-    else:
-        schema["per_sample_shapes"] = [c.shape_of(cell) or (1,) if cell[KIND] else None for cell in cells.tolist()]
-    return schema
-
-
-def _usable(device: Any) -> torch.device:
-    """An empty tensor fails now if there is no such device, and settles which GPU plain "cuda" means."""
-    try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise InvalidRequest(f"device {device!r} can't be used: {str(error).splitlines()[0]}") from error
-
-
-def _check_padding(padding: Padding) -> None:
-    if type(padding) is int:
-        return
-    if isinstance(padding, Mapping):
-        for field, value in padding.items():
-            if not isinstance(field, str):
-                raise InvalidRequest(f"padding_value's keys must be the names of fields, not {field!r:.80}")
-            if not isinstance(value, numbers.Number):
-                raise InvalidRequest(f"padding_value for field {field!r} must be a number, not {value!r:.80}")
-    elif not isinstance(padding, numbers.Number):
-        raise InvalidRequest(f"padding_value must be a number, or a dict of numbers by field, not {padding!r:.80}")
+        if self.style == "jagged":
+            return math.prod(self.shape[: self.axis]) == 1
+        return self.style == "dense"
 
 
 class Decoder:
-    """Serves one get."""
+    """Decodes the result of one get.
+
+    The client calls `allocate` for a buffer for each field, reads the cells into those, and then calls `decode`.
+    """
 
     def __init__(self, layout: str, padding_value: Padding, device: Any, ragged_axis: Mapping[str, int]) -> None:
         if layout not in LAYOUTS:
             raise InvalidRequest(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
-        _check_padding(padding_value)
+        check_padding(padding_value)
         self._layout = layout
         self._padding = padding_value
         self._ragged_axis = ragged_axis
-        self._device = None if device is None else _usable(device)
-        self._offsets: dict[bytes, tuple[torch.Tensor, int, int]] = {}
+        self._device: torch.device | None = None
+        if device is not None:
+            self._device = usable_device(device)
+        self._offsets_by_lengths: dict[bytes, tuple[torch.Tensor, int, int]] = {}
 
     def allocate(self, field: str, cells: Ints, varying: int, size: int) -> Buffer:
-        """On the device where that saves a copy: each range then costs a transfer, so they must be few or large."""
-        if self._device is not None and self._device.type not in ("cpu", "meta") and size and _one_type(cells):
-            ranges = 1 + np.count_nonzero(cells[1:, ADDRESS] != (cells[:, ADDRESS] + cells[:, SIZE])[:-1])
-            if (ranges == 1 or size // ranges >= LARGE) and self._form(field, cells, varying).in_place:
-                return OnDevice(torch.empty(size, dtype=torch.uint8, device=self._device))
+        """A buffer of `size` bytes to read a field into. It is on the caller's accelerator if that saves a copy."""
+        on_accelerator = self._device is not None and self._device.type not in ("cpu", "meta")
+        if on_accelerator and self._can_read_onto_device(field, cells, varying, size):
+            return OnDevice(torch.empty(size, dtype=torch.uint8, device=self._device))
         return allocate(size)
 
+    def _can_read_onto_device(self, field: str, cells: Ints, varying: int, size: int) -> bool:
+        if not size or not _are_tensors_of_one_type(cells):
+            return False
+        # Each range of adjacent cells costs a transfer to the device, so there must be one range or large ones.
+        ends = cells[:, ADDRESS] + cells[:, SIZE]
+        ranges = 1 + np.count_nonzero(cells[1:, ADDRESS] != ends[:-1])
+        if ranges > 1 and size // ranges < LARGE:
+            return False
+        return self._choose_form(field, cells, varying).in_place
+
     def decode(self, batch: Batch) -> TensorDict:
-        columns = {field: self._column(field, batch.columns[field]) for field in sorted(batch.columns)}
+        columns = {field: self._decode_column(field, batch.columns[field]) for field in sorted(batch.columns)}
         return make_tensordict(columns, batch.size, self._device)
 
     def empty(self, columns: Mapping[str, Any]) -> TensorDict:
         """A batch of no rows, from what `empty_column` made."""
         return TensorDict(columns, [0], self._device).clone()
 
-    def _column(self, field: str, column: Column) -> Any:
+    def _decode_column(self, field: str, column: Column) -> Any:
         cells = column.cells
-        if _one_type(cells):
-            data, dtype = column.parts[0], DTYPES[str(c.dtype_of(int(cells[0, KIND])))]
-        elif (c.code_of(cells[:, KIND]) > c.PICKLE).all() and c.uniform(c.rank_of(cells[:, KIND])):
-            data, dtype = _promote(field, column)
-        else:
-            return self._objects(field, column)
-        form = self._form(field, cells, column.varying)
-        shapes = cells[:, SHAPE : SHAPE + len(form.shape)]
+        if _are_tensors_of_one_type(cells):
+            dtype = DTYPES[str(c.dtype_of(int(cells[0, KIND])))]
+            return self._decode_tensors(field, column, column.parts[0], dtype)
+        if _are_tensors_of_one_rank(cells):
+            data, dtype = promote(field, column)
+            return self._decode_tensors(field, column, data, dtype)
+        return self._decode_objects(field, column)
+
+    # Columns of tensors.
+
+    def _decode_tensors(self, field: str, column: Column, data: Buffer, dtype: torch.dtype) -> torch.Tensor:
+        """Makes one tensor of the column's rows, whose values lie end to end in `data`."""
+        cells = column.cells
+        form = self._choose_form(field, cells, column.varying)
         if form.style == "dense":
-            return self._deliver(as_tensor(data, dtype).view(len(cells), *form.shape))
+            return self._to_device(as_tensor(data, dtype).view(len(cells), *form.shape))
+        shapes = cells[:, SHAPE : SHAPE + len(form.shape)]
         if form.style == "jagged":
-            return self._jagged(data, dtype, shapes, form)
+            return self._decode_jagged(data, dtype, shapes, form)
         assert isinstance(data, memoryview)
         if form.style == "padded":
-            return self._deliver(_pad(field, data, dtype, shapes, self._padding_of(field)))
+            return self._to_device(pad(field, data, dtype, shapes, self._padding_of(field)))
         if self._device is not None and self._device.type == "meta":
             raise FieldError(f"field {field!r} is ragged on several axes, which the meta device can't hold")
-        return make_strided(self._deliver(as_tensor(data, dtype)), shapes)
+        return make_strided(self._to_device(as_tensor(data, dtype)), shapes)
+
+    def _choose_form(self, field: str, cells: Ints, varying: int) -> _Form:
+        shape = list(c.shape_of(cells[0].tolist()))
+        if not shape:
+            return _Form("dense", shape)
+        differing = _differing_axes(cells, len(shape))
+        if not differing:
+            return self._form_of_equal_rows(field, cells, varying, shape)
+        if self._layout == "padded":
+            return _Form("padded", shape)
+        if len(differing) == 1:
+            return _Form("jagged", shape, differing[0])
+        return _Form("strided", shape)
+
+    def _form_of_equal_rows(self, field: str, cells: Ints, varying: int, shape: list[int]) -> _Form:
+        """Rows that all have one shape may still be returned jagged, but they don't show which axis is ragged."""
+        rank = len(shape)
+        if self._layout == "padded":
+            return _Form("dense", shape)
+        if self._layout == "jagged" and rank == 1:
+            return _Form("jagged", shape)
+        written_axis = int(c.nested_axis_of(cells[:, KIND]).max())
+        if self._layout == "auto" and written_axis == c.NOT_NESTED:
+            return _Form("dense", shape)
+        configured_axis = self._ragged_axis.get(field)
+        if configured_axis is not None and -rank <= configured_axis < rank:
+            return _Form("jagged", shape, configured_axis % rank)
+        return _Form("jagged", shape, _likely_ragged_axis(rank, varying, written_axis))
+
+    def _decode_jagged(self, data: Buffer, dtype: torch.dtype, shapes: Ints, form: _Form) -> torch.Tensor:
+        axis = form.axis
+        shape = form.shape
+        lengths = shapes[:, axis].tolist()
+        if not form.in_place and len(lengths) > 1 and len(data):
+            assert isinstance(data, memoryview)
+            bytes_per_step = math.prod(shape[axis + 1 :]) * dtype.itemsize
+            data = _side_by_side(data, math.prod(shape[:axis]), shapes[:, axis] * bytes_per_step)
+        values = as_tensor(data, dtype)
+        if len(shape) > 1:
+            values = values.view(*shape[:axis], sum(lengths), *shape[axis + 1 :])
+
+        # Torch lets two jagged tensors be combined only if they have the very same offsets tensor, so the fields whose
+        # rows have the same lengths share one.
+        packed_lengths = shapes[:, axis].tobytes()
+        if packed_lengths not in self._offsets_by_lengths:
+            offsets = torch.frombuffer(array("q", itertools.accumulate(lengths, initial=0)), dtype=torch.int64)
+            self._offsets_by_lengths[packed_lengths] = (self._to_device(offsets), min(lengths), max(lengths))
+        offsets, shortest, longest = self._offsets_by_lengths[packed_lengths]
+        return make_jagged(self._to_device(values), offsets, axis, shortest, longest)
 
     def _padding_of(self, field: str) -> float:
         if not isinstance(self._padding, Mapping):
             return self._padding
         return self._padding.get(field, 0)
 
-    def _padding_within(self, field: str, members: Iterable[str]) -> Padding:
+    # Columns of anything else.
+
+    def _decode_objects(self, field: str, column: Column) -> Any:
+        values = column.tolist(allow_pickle=True, tensor=self._build_tensor)
+        if self._layout == "auto" and _all_share_a_value(column):
+            return NonTensorData(self._contents_to_device(values[0], {}), batch_size=[len(values)])
+        if (column.cells[:, KIND] == c.MSGPACK).all():
+            return make_stack(values)
+        return self._stack_objects(field, values)
+
+    def _build_tensor(self, data: memoryview, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._to_device(build_tensor(data, dtype, shape))
+
+    def _stack_objects(self, field: str, values: list[Any]) -> Any:
+        """Makes one entry of a TensorDict from each row's value."""
+        if _are_nested_rows_alike(values):
+            return self._stack_nested_rows(field, values)
+        if _are_sparse_tensors_alike(values):
+            return self._to_device(torch.stack(values))
+        values = self._contents_to_device(list(map(_as_plain_dicts, values)), {})
+        return NonTensorStack(*map(_as_stack_member, values))
+
+    def _stack_nested_rows(self, field: str, rows: list[NestedRow]) -> TensorDict:
+        """Rebuilds a field that was written as a TensorDict."""
+        layout = "auto"
+        if self._layout == "padded":
+            layout = "padded"
+        names = rows[0].keys()
+        decoder = Decoder(layout, self._padding_of_members(field, names), self._device, {})
+        columns = {}
+        for name in names:
+            columns[name] = decoder._stack_member(f"{field}.{name}", [row[name] for row in rows])
+        return make_tensordict(columns, len(rows), self._device)
+
+    def _stack_member(self, field: str, values: list[Any]) -> Any:
+        if all(isinstance(value, torch.Tensor) and value.layout is torch.strided for value in values):
+            return self._decode_column(field, Column.objects(values).gathered())
+        return self._stack_objects(field, values)
+
+    def _padding_of_members(self, field: str, members: Iterable[str]) -> Padding:
         """A member of a nested TensorDict, such as `inputs.ids`, takes its own value, or else that of `inputs`."""
         if not isinstance(self._padding, Mapping):
             return self._padding
         inherited = {f"{field}.{member}": self._padding_of(field) for member in members}
         return {**inherited, **self._padding}
 
-    def _form(self, field: str, cells: Ints, varying: int) -> _Form:
-        first = cells[0].tolist()
-        shape = list(c.shape_of(first))
-        if not shape:
-            return _Form("dense", shape)
-        differing = [
-            axis for axis in range(len(shape) if len(cells) > 1 else 0) if not c.uniform(cells[:, SHAPE + axis])
-        ]
-        if self._layout == "padded":
-            return _Form("padded" if differing else "dense", shape)
-        if differing:
-            return _Form("jagged" if len(differing) == 1 else "strided", shape, differing[0])
-        if len(shape) == 1 and self._layout == "jagged":
-            return _Form("jagged", shape)
-        written = int(c.nested_axis_of(cells[:, KIND]).max())
-        if self._layout == "auto" and written < 0:
-            return _Form("dense", shape)
-        if -len(shape) <= (configured := self._ragged_axis.get(field, len(shape))) < len(shape):
-            return _Form("jagged", shape, configured % len(shape))
-        in_partition = [axis for axis in range(len(shape)) if varying >> axis & 1]
-        axis = in_partition[0] if in_partition and written not in in_partition else max(written, 0)
-        return _Form("jagged", shape, axis)
+    # Moving results to the caller's device.
 
-    def _jagged(self, data: Buffer, dtype: torch.dtype, shapes: Ints, form: _Form) -> torch.Tensor:
-        axis, shape = form.axis, form.shape
-        lengths = shapes[:, axis].tolist()
-        if not form.in_place and len(lengths) > 1 and len(data):
-            assert isinstance(data, memoryview)
-            step = math.prod(shape[axis + 1 :]) * dtype.itemsize
-            data = _interleave(data, math.prod(shape[:axis]), shapes[:, axis] * step)
-        values = as_tensor(data, dtype)
-        if len(shape) > 1:
-            values = values.view(*shape[:axis], sum(lengths), *shape[axis + 1 :])
-        # Torch lets two jagged tensors be combined only if they have the very same offsets tensor.
-        if (key := shapes[:, axis].tobytes()) not in self._offsets:
-            offsets = torch.frombuffer(array("q", itertools.accumulate(lengths, initial=0)), dtype=torch.int64)
-            self._offsets[key] = self._deliver(offsets), min(lengths), max(lengths)
-        offsets, shortest, longest = self._offsets[key]
-        return make_jagged(self._deliver(values), offsets, axis, shortest, longest)
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._device is None:
+            return tensor
+        return tensor.to(self._device)
 
-    def _deliver(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if self._device is None else tensor.to(self._device)
+    def _contents_to_device(self, value: Any, moved: dict[int, Any]) -> Any:
+        """Moves the tensors in a value, also those inside dicts, lists and tuples.
 
-    def _deliver_within(self, value: Any, done: dict[int, Any]) -> Any:
-        """Also the tensors in dicts, lists and tuples. `done` keeps a value that rows share from being sent twice."""
-        if id(value) not in done:
-            done[id(value)] = value
-            if isinstance(value, torch.Tensor) or type(value) is TensorDict:
-                done[id(value)] = value.to(self._device)
-            elif type(value) is dict:
-                done[id(value)] = {key: self._deliver_within(item, done) for key, item in value.items()}
-            elif type(value) in (list, tuple):
-                done[id(value)] = type(value)(self._deliver_within(item, done) for item in value)
-        return done[id(value)]
-
-    def _objects(self, field: str, column: Column) -> Any:
-        values = column.tolist(allow_pickle=True, tensor=lambda *cell: self._deliver(build_tensor(*cell)))
-        if self._layout == "auto" and _all_share_a_value(column):
-            value = values[0] if self._device is None else self._deliver_within(values[0], {})
-            return NonTensorData(value, batch_size=[len(values)])
-        if (column.cells[:, KIND] == c.MSGPACK).all():
-            return make_stack(values)
-        return self._assemble(field, values)
-
-    def _assemble(self, field: str, values: list[Any]) -> Any:
-        first = values[0]
-        if all(type(value) is NestedRow and value.keys() == first.keys() for value in values):
-            layout = "padded" if self._layout == "padded" else "auto"
-            inner = Decoder(layout, self._padding_within(field, first), self._device, {})
-            columns = {name: inner._leaf(f"{field}.{name}", [value[name] for value in values]) for name in first}
-            return make_tensordict(columns, len(values), self._device)
-        if all(_is_sparse(value) and (value.shape, value.dtype) == (first.shape, first.dtype) for value in values):
-            return self._deliver(torch.stack(values))
-        values = list(map(_as_dicts, values))
-        if self._device is not None:
-            values = self._deliver_within(values, {})
-        return NonTensorStack(*(NonTensorData(value) if is_tensor_collection(value) else value for value in values))
-
-    def _leaf(self, field: str, values: list[Any]) -> Any:
-        if not all(isinstance(value, torch.Tensor) and value.layout is torch.strided for value in values):
-            return self._assemble(field, values)
-        return self._column(field, Column.objects(values).gathered())
+        `moved` has the results so far, by the id of the original, so a value that rows share is moved only once.
+        """
+        if self._device is None:
+            return value
+        if id(value) in moved:
+            return moved[id(value)]
+        moved[id(value)] = value  # ends the recursion if the value contains itself
+        if isinstance(value, torch.Tensor) or type(value) is TensorDict:
+            moved[id(value)] = value.to(self._device)
+        elif type(value) is dict:
+            moved[id(value)] = {name: self._contents_to_device(item, moved) for name, item in value.items()}
+        elif type(value) in (list, tuple):
+            moved[id(value)] = type(value)(self._contents_to_device(item, moved) for item in value)
+        return moved[id(value)]
 
 
-def split_batch(batch: TensorDict, parts: list[slice]) -> list[TensorDict]:
-    """Runs of rows. Torch can't slice a nested tensor's rows; and jagged fields must go on sharing offsets."""
-    rebased: dict[tuple[int, int], tuple[torch.Tensor, list[int]]] = {}
-
-    def rows_of(column: Any, rows: range) -> Any:
-        if isinstance(column, NestedTensor) and (jagged := jagged_parts(column))[2] is None:
-            values, offsets, _, axis = jagged
-            if (key := (id(offsets), rows.start)) not in rebased:
-                bounds = offsets[rows.start : rows.stop + 1]
-                rebased[key] = bounds - bounds[0], bounds.tolist()
-            offsets, edges = rebased[key]
-            lengths = [end - start for start, end in itertools.pairwise(edges)]
-            values = values.narrow(axis, edges[0], edges[-1] - edges[0]).contiguous()
-            return make_jagged(values, offsets, axis, min(lengths), max(lengths))
-        if isinstance(column, torch.Tensor) and column.is_nested:
-            return _nested_like(column, [column[row] for row in rows])
-        if type(column) is TensorDict:
-            return make_tensordict(
-                {name: rows_of(item, rows) for name, item in column.items()}, len(rows), column.device
-            )
-        return column.narrow_copy(0, rows.start, len(rows)) if _is_sparse(column) else column[rows.start : rows.stop]
-
-    return [rows_of(batch, range(len(batch))[part]) for part in parts]
-
-
-def _nested_like(column: torch.Tensor, rows: list[torch.Tensor]) -> torch.Tensor:
-    if column.layout is torch.jagged:
-        return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
-    return make_strided(torch.cat([row.reshape(-1) for row in rows]), np.array([row.shape for row in rows], np.int64))
-
-
-def _as_dicts(value: Any) -> Any:
-    return {name: _as_dicts(item) for name, item in value.items()} if type(value) is NestedRow else value
-
-
-def _is_sparse(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_sparse
-
-
-def _one_type(cells: Ints) -> bool:
-    """Whether all are tensors of one dtype and rank."""
-    return c.code_of(int(cells[0, KIND])) > c.PICKLE and (len(cells) == 1 or c.uniform(cells[:, KIND] & 0xFFFF))
-
-
-def _all_share_a_value(column: Column) -> bool:
-    if not c.shared_by(column.cells[:, KIND]).all():
+def _are_tensors_of_one_type(cells: Ints) -> bool:
+    """Whether the cells are all tensors of one dtype and rank."""
+    if c.code_of(int(cells[0, KIND])) < c.FIRST_DTYPE:
         return False
-    first, *others = (column.data[at : at + size] for at, size in zip(*map(list, c.distinct_ranges([column.cells]))))
-    return all(other == first for other in others)
+    return len(cells) == 1 or c.uniform(c.code_and_rank_of(cells[:, KIND]))
 
 
-def _promote(field: str, column: Column) -> tuple[memoryview, torch.dtype]:
-    rows = [row.reshape(-1) for row in column.tolist(tensor=build_tensor)]
-    dtypes = list(dict.fromkeys(row.dtype for row in rows))
-    clash = f"field {field!r} has rows of {' and '.join(map(str, dtypes))}"
-    try:
-        common = functools.reduce(_common_dtype, dtypes)
-    except RuntimeError as error:
-        raise FieldError(f"{clash}, which have no common dtype; get them separately") from error
-    data = allocate(sum(map(len, rows)) * common.itemsize)
-    for row, converted in zip(rows, as_tensor(data, common).split([len(row) for row in rows])):
-        converted.copy_(row)
-        if not _is_unchanged(row, converted):
-            raise FieldError(f"{clash}, and making them all {common} would change values; get them separately")
-    return data, common
+def _are_tensors_of_one_rank(cells: Ints) -> bool:
+    kinds = cells[:, KIND]
+    return bool((c.code_of(kinds) >= c.FIRST_DTYPE).all()) and c.uniform(c.rank_of(kinds))
 
 
-def _common_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    """Torch promotes neither the wide unsigned types nor the 8-bit floats, so each first becomes one that it does."""
-
-    def ordinary(dtype: torch.dtype) -> torch.dtype:
-        if dtype in (torch.uint16, torch.uint32, torch.uint64):
-            return torch.int32 if dtype is torch.uint16 else torch.int64
-        return torch.float32 if "float8" in str(dtype) else dtype
-
-    return torch.promote_types(ordinary(a), ordinary(b))
+def _differing_axes(cells: Ints, rank: int) -> list[int]:
+    if len(cells) == 1:
+        return []
+    return [axis for axis in range(rank) if not c.uniform(cells[:, SHAPE + axis])]
 
 
-def _is_unchanged(row: torch.Tensor, converted: torch.Tensor) -> bool:
-    """Floats only ever widen. An integer can be rounded, overflow to infinity, or wrap around."""
-    if row.dtype is converted.dtype or row.is_floating_point() or row.is_complex() or row.dtype is torch.bool:
-        return True
-    real, limits = converted.real if converted.is_complex() else converted, torch.iinfo(row.dtype)
-    # Out of range, the way back could saturate or wrap onto the very value that it started from.
-    if real.is_floating_point():
-        in_range = (real.double() >= float(limits.min)) & (real.double() < float(limits.max + 1))
-    else:
-        in_range = real >= limits.min
-    return bool(in_range.all()) and torch.equal(real.to(row.dtype), row)
+def _likely_ragged_axis(rank: int, varying: int, written_axis: int) -> int:
+    """Prefers an axis on which the partition's rows differ, then the axis that was ragged when written, then 0."""
+    varying_axes = [axis for axis in range(rank) if varying & (1 << axis)]
+    if varying_axes and written_axis not in varying_axes:
+        return varying_axes[0]
+    if written_axis == c.NOT_NESTED:
+        return 0
+    return written_axis
 
 
-def _interleave(data: memoryview, outer: int, widths: Ints) -> memoryview:
-    """Rows that are each an `outer` × width block of bytes, side by side."""
-    source, joined = np.frombuffer(data, np.uint8), allocate(len(data))
-    spans = zip((c.starts(widths) * outer).tolist(), widths.tolist())
-    blocks = [source[at : at + outer * width].reshape(outer, width) for at, width in spans]
-    np.concatenate(blocks, axis=1, out=np.frombuffer(joined, np.uint8).reshape(outer, -1))
+def _side_by_side(data: memoryview, lines: int, widths: Ints) -> memoryview:
+    """Joins rows on an axis other than their first. Row `i` is a block of `lines` × `widths[i]` bytes in `data`."""
+    source = np.frombuffer(data, np.uint8)
+    spans = zip((c.starts(widths) * lines).tolist(), widths.tolist())
+    blocks = [source[start : start + lines * width].reshape(lines, width) for start, width in spans]
+    joined = allocate(len(data))
+    np.concatenate(blocks, axis=1, out=np.frombuffer(joined, np.uint8).reshape(lines, -1))
     return joined
 
 
-def _filler(field: str, dtype: torch.dtype, value: float) -> torch.Tensor:
-    if dtype.is_floating_point or dtype.is_complex or value % 1 == 0:
-        with contextlib.suppress(RuntimeError, OverflowError):
-            return torch.full((1,), value, dtype=dtype, device="cpu")
-    raise FieldError(f"padding_value {value!r} does not fit field {field!r}, which is {dtype}")
+def _all_share_a_value(column: Column) -> bool:
+    """Whether every row was written with a shared value, and those values are equal even if several puts wrote them."""
+    if not c.shared_by(column.cells[:, KIND]).all():
+        return False
+    addresses, sizes = c.distinct_ranges([column.cells])
+    first, *others = [column.data[address : address + size] for address, size in zip(addresses, sizes)]
+    return all(other == first for other in others)
 
 
-def _pad(field: str, data: memoryview, dtype: torch.dtype, shapes: Ints, value: float) -> torch.Tensor:
-    filler = _filler(field, dtype, value)
-    full, item = shapes.max(axis=0).tolist(), f"u{dtype.itemsize}" if dtype.itemsize <= 8 else "c16"
-    padded = np.empty((len(shapes), *full), item)
-    padded[...] = filler.view(torch.uint8).numpy().view(item)[0]
-    target, counts = padded.reshape(-1).view(np.uint8).data, shapes.prod(axis=1)
-    if c.uniform(shapes[:, 1:]):
-        sizes, used = counts * dtype.itemsize, counts > 0
-        to = np.arange(len(shapes)) * (len(target) // len(shapes))
-        copy_ranges(target, to[used], data, c.starts(sizes)[used], sizes[used])
+def _are_nested_rows_alike(values: list[Any]) -> bool:
+    first = values[0]
+    return all(type(value) is NestedRow and value.keys() == first.keys() for value in values)
+
+
+def _are_sparse_tensors_alike(values: list[Any]) -> bool:
+    if not all(isinstance(value, torch.Tensor) and value.is_sparse for value in values):
+        return False
+    first = values[0]
+    return all(value.shape == first.shape and value.dtype == first.dtype for value in values)
+
+
+def _as_plain_dicts(value: Any) -> Any:
+    if type(value) is NestedRow:
+        return {name: _as_plain_dicts(item) for name, item in value.items()}
+    return value
+
+
+def _as_stack_member(value: Any) -> Any:
+    """A NonTensorStack wraps each value itself, except for a TensorDict or the like."""
+    if is_tensor_collection(value):
+        return NonTensorData(value)
+    return value
+
+
+def schema_of(cells: Ints, varying: int) -> dict[str, Any]:
+    """A field's entry in a BatchMeta's `field_schema`. `varying` is as in `Column`."""
+    kinds = _distinct_kinds(cells)
+    dtypes = [c.dtype_of(kind) for kind in kinds if kind != c.ABSENT]
+    if not dtypes or None in dtypes:
+        return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": bool(dtypes)}
+    is_nested = bool(varying) or any(c.nested_axis_of(kind) != c.NOT_NESTED for kind in kinds)
+    schema: dict[str, Any] = {
+        "dtype": DTYPES[str(dtypes[0])],
+        "shape": None,
+        "is_nested": is_nested,
+        "is_non_tensor": False,
+    }
+    if is_nested:
+        schema["per_sample_shapes"] = _row_shapes(cells, kinds)
     else:
-        source = np.frombuffer(data, item)
-        for row, at, count, shape in zip(padded, c.starts(counts).tolist(), counts.tolist(), shapes.tolist()):
-            row[tuple(map(slice, shape))] = source[at : at + count].reshape(shape)
-    return as_tensor(target, dtype).view(padded.shape)
+        present_cell = cells[cells[:, KIND].argmax()].tolist()
+        schema["shape"] = torch.Size(_reported_shape(present_cell))
+    return schema
+
+
+def _distinct_kinds(cells: Ints) -> list[int]:
+    if c.uniform(cells[:, KIND]):  # the usual case, which needs no sorting
+        return [int(cells[0, KIND])]
+    return np.unique(cells[:, KIND]).tolist()  # type: ignore[no-any-return]
+
+
+def _row_shapes(cells: Ints, kinds: list[int]) -> list[tuple[int, ...] | None]:
+    """Each row's shape, or None for a row that lacks the field."""
+    rank = c.rank_of(kinds[0])
+    if len(kinds) == 1 and rank:  # the usual case, which needs no loop in Python
+        lengths_by_axis = cells[:, SHAPE : SHAPE + rank].T.tolist()
+        return list(zip(*lengths_by_axis))
+    shapes: list[tuple[int, ...] | None] = []
+    for cell in cells.tolist():
+        if cell[KIND] == c.ABSENT:
+            shapes.append(None)
+        else:
+            shapes.append(_reported_shape(cell))
+    return shapes
+
+
+def _reported_shape(cell: list[int]) -> tuple[int, ...]:
+    """A row that is a single number is reported to have the shape (1,)."""
+    return c.shape_of(cell) or (1,)
+
+
+def split_batch(batch: TensorDict, parts: list[slice]) -> list[TensorDict]:
+    """A TensorDict for each of these slices of the batch's rows."""
+    all_rows = range(len(batch))
+    return [_Slicer(all_rows[part]).slice(batch) for part in parts]
+
+
+class _Slicer:
+    """Cuts the same run of rows out of each column of a batch."""
+
+    def __init__(self, rows: range) -> None:
+        self._rows = rows
+        # Jagged fields that shared their offsets must go on sharing them, or torch would refuse to combine them. For
+        # the id of each old offsets tensor, this has the new one, and the old offsets of these rows as a list.
+        self._offsets: dict[int, tuple[torch.Tensor, list[int]]] = {}
+
+    def slice(self, column: Any) -> Any:
+        rows = self._rows
+        if type(column) is TensorDict:
+            members = {name: self.slice(member) for name, member in column.items()}
+            return make_tensordict(members, len(rows), column.device)
+        if isinstance(column, NestedTensor):
+            return self._slice_jagged(column)
+        if isinstance(column, torch.Tensor) and column.is_nested:
+            return self._slice_strided_nested(column)
+        if isinstance(column, torch.Tensor) and column.is_sparse:
+            return column.narrow_copy(0, rows.start, len(rows))
+        return column[rows.start : rows.stop]
+
+    def _slice_jagged(self, column: NestedTensor) -> torch.Tensor:
+        rows = self._rows
+        values, old_offsets, old_lengths, axis = jagged_parts(column)
+        if old_lengths is not None:  # there may be gaps between the rows
+            return torch.nested.as_nested_tensor([column[row] for row in rows], layout=torch.jagged)
+        if id(old_offsets) not in self._offsets:
+            bounds = old_offsets[rows.start : rows.stop + 1]
+            self._offsets[id(old_offsets)] = (bounds - bounds[0], bounds.tolist())
+        offsets, edges = self._offsets[id(old_offsets)]
+        lengths = [end - start for start, end in itertools.pairwise(edges)]
+        values = values.narrow(axis, edges[0], edges[-1] - edges[0]).contiguous()
+        return make_jagged(values, offsets, axis, min(lengths), max(lengths))
+
+    def _slice_strided_nested(self, column: torch.Tensor) -> torch.Tensor:
+        tensors = [column[row] for row in self._rows]
+        values = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        shapes = np.array([tensor.shape for tensor in tensors], np.int64)
+        return make_strided(values, shapes)

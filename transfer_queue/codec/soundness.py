@@ -1,4 +1,7 @@
-"""Whether a tensor's parts agree. Torch checks little when it builds a jagged or sparse tensor, and nothing later."""
+"""Checks that the parts of a jagged or sparse tensor agree with each other, before a put stores it.
+
+Torch checks little when it builds such a tensor, and nothing later. Storing an unsound one would scramble its rows.
+"""
 
 from typing import NamedTuple
 
@@ -9,6 +12,8 @@ from transfer_queue.codec.devices import raw_bytes
 from transfer_queue.codec.internals import NestedTensor, cached_longest, cached_shape, jagged_parts
 from transfer_queue.errors import FieldError
 from transfer_queue.protocol.cells import Ints
+
+_FEW_INTS = 64  # up to this many are read through a list, which is quicker than setting up a view
 
 
 class JaggedRows(NamedTuple):
@@ -33,7 +38,7 @@ def nested_rows(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def jagged_rows(tensor: NestedTensor) -> JaggedRows:
-    """Where the rows lie. Raises FieldError if the tensor's parts disagree about that."""
+    """Finds where the rows lie in the tensor's values. Raises FieldError if its parts disagree about that."""
     values, offset_tensor, length_tensor, axis = jagged_parts(tensor)
     offsets = _host_ints(offset_tensor, "offsets")
     starts = offsets[:-1]
@@ -61,7 +66,7 @@ def jagged_rows(tensor: NestedTensor) -> JaggedRows:
 def _host_ints(tensor: torch.Tensor, role: str) -> Ints:
     if tensor.is_meta or tensor.dim() != 1 or tensor.is_floating_point():
         raise FieldError(f"the jagged tensor's {role} are not a list of integers")
-    if tensor.numel() <= 64:
+    if tensor.numel() <= _FEW_INTS:
         return np.array(tensor.tolist(), np.int64)
     data = raw_bytes(tensor.to("cpu", torch.int64))
     assert isinstance(data, memoryview)
@@ -69,7 +74,7 @@ def _host_ints(tensor: torch.Tensor, role: str) -> Ints:
 
 
 def _axis_when_built(tensor: NestedTensor, values: torch.Tensor, row_count: int) -> int:
-    """The ragged axis of the shape that torch cached. The rest of that shape must be true of the parts."""
+    """The ragged axis in the shape that torch cached. Raises if the rest of that shape is not true of the parts."""
     cached_rows, *row_shape = cached_shape(tensor)
     axis = row_shape.index(None)
     actual_shape: list[int | None] = list(values.shape)
@@ -83,6 +88,7 @@ def _axis_when_built(tensor: NestedTensor, values: torch.Tensor, row_count: int)
 
 
 def _fits(rows: JaggedRows) -> bool:
+    """Whether the rows lie within the values."""
     if not 0 <= rows.axis < rows.values.dim():
         return False
     if not len(rows.starts):
@@ -101,12 +107,13 @@ def _fits(rows: JaggedRows) -> bool:
 
 
 def _settle_axis(rows: JaggedRows, built_axis: int) -> JaggedRows:
-    """For a tensor whose `_ragged_idx` was set after it was built, as verl does.
+    """Finds the true ragged axis of a tensor whose `_ragged_idx` was set after it was built, as verl does.
 
     That is right if its values were joined on the new axis, and wrong if they were joined on the old one. The offsets
     tell which, unless they fit both.
     """
-    fitting = [reading for reading in (rows, rows._replace(axis=built_axis)) if _fits(reading)]
+    readings = [rows, rows._replace(axis=built_axis)]
+    fitting = [reading for reading in readings if _fits(reading)]
     if len(fitting) == 1:
         return fitting[0]
     change = f"the jagged tensor's _ragged_idx was changed from {built_axis + 1} to {rows.axis + 1}"

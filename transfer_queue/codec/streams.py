@@ -1,4 +1,4 @@
-"""Running on an accelerator's stream from any thread. It needs no torch, only the accelerator's module.
+"""Lets any thread run on a given stream of an accelerator. This module loads without torch.
 
 Torch keeps a current device and a current stream for each thread. Every accelerator that has streams offers the same
 calls for them, in a module such as `torch.cuda`, `torch.xpu` or `torch.npu`.
@@ -16,7 +16,7 @@ class StreamScope:
     def __init__(self, accelerator: Any, stream: Any) -> None:
         self._accelerator = accelerator
         self._stream = stream
-        self._entries: dict[int, list[contextlib.AbstractContextManager[None]]] = {}  # by thread
+        self._entries: dict[int, list[contextlib.AbstractContextManager[None]]] = {}  # by thread id
 
     def __enter__(self) -> None:
         entry = self._switched()
@@ -29,7 +29,7 @@ class StreamScope:
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
-        # Not `accelerator.stream(...)`: on leaving, that selects the stream of the thread's former device, which is
+        # `accelerator.stream(...)` won't do. On leaving, it selects the stream of the thread's former device, which is
         # device 0 on a new thread, and so makes a context there.
         with self._on_device():
             former = self._accelerator.current_stream()
@@ -49,4 +49,5 @@ class StreamScope:
 
 
 def has_streams(accelerator: Any) -> bool:
+    """Whether this module, such as `torch.cuda`, has streams that a thread can switch to."""
     return hasattr(accelerator, "set_stream")

@@ -1,12 +1,19 @@
-"""How one field of one row, a cell, is described.
+"""Describes cells: where each one's bytes are, and what they mean. A cell is one field of one row.
 
-A column of cells is an int64 matrix with a line per row: address, size, kind, then the shape.
-An address is an extent's id followed by an offset. One put's extents have consecutive ids,
-so a cell may run on from one into the next.
+The cells of a field are described by an int64 matrix with a line for each row. For example, two float32 tensors of
+the shapes (2, 3) and (5, 3), and then a row that lacks the field, are:
+
+    ADDRESS  SIZE  KIND                            SHAPE...
+    0        24    make_kind(CODES["float32"], 2)  2  3
+    24       60    make_kind(CODES["float32"], 2)  5  3
+    0        0     ABSENT                          0  0
+
+In the store, an address has an extent's id in its high bits and an offset into that extent in its low bits. The extents
+of one put have consecutive ids, so a cell may run on from one extent into the next.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,50 +26,113 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Objects = NDArray[np.object_]
 
-ADDRESS, SIZE, KIND, SHAPE = range(4)
+# The positions in a cell's line. The shape takes up the rest of the line.
+ADDRESS = 0
+SIZE = 1
+KIND = 2
+SHAPE = 3
+
 LOST = -1  # the address of a cell whose bytes are gone
 
-# A type's position is its code in checkpoints: only append.
-TYPES: tuple[tuple[str, int], ...] = (
-    ("absent", 0), ("msgpack", 1), ("pickle", 1), ("bool", 1), ("uint8", 1), ("uint16", 2), ("uint32", 4),
-    ("uint64", 8), ("int8", 1), ("int16", 2), ("int32", 4), ("int64", 8), ("float16", 2), ("float32", 4),
-    ("float64", 8), ("complex64", 8), ("complex128", 16), ("bfloat16", 2), ("complex32", 4), ("float8_e4m3fn", 1),
-    ("float8_e4m3fnuz", 1), ("float8_e5m2", 1), ("float8_e5m2fnuz", 1), ("float8_e8m0fnu", 1),
-    ("float4_e2m1fn_x2", 1),
-)  # fmt: skip
-ABSENT, MSGPACK, PICKLE = range(3)
-CODES = {name: code for code, (name, _) in enumerate(TYPES)}
+
+class CellType(NamedTuple):
+    """A way to store a value: as msgpack, as a pickle, or as a tensor of some dtype."""
+
+    name: str
+    itemsize: int
+
+
+# A type's position here is its code. Checkpoints hold the codes, so add new types only at the end.
+TYPES = (
+    CellType("absent", 0),
+    CellType("msgpack", 1),
+    CellType("pickle", 1),
+    CellType("bool", 1),
+    CellType("uint8", 1),
+    CellType("uint16", 2),
+    CellType("uint32", 4),
+    CellType("uint64", 8),
+    CellType("int8", 1),
+    CellType("int16", 2),
+    CellType("int32", 4),
+    CellType("int64", 8),
+    CellType("float16", 2),
+    CellType("float32", 4),
+    CellType("float64", 8),
+    CellType("complex64", 8),
+    CellType("complex128", 16),
+    CellType("bfloat16", 2),
+    CellType("complex32", 4),
+    CellType("float8_e4m3fn", 1),
+    CellType("float8_e4m3fnuz", 1),
+    CellType("float8_e5m2", 1),
+    CellType("float8_e5m2fnuz", 1),
+    CellType("float8_e8m0fnu", 1),
+    CellType("float4_e2m1fn_x2", 1),
+)
+CODES = {cell_type.name: code for code, cell_type in enumerate(TYPES)}
+ABSENT = CODES["absent"]
+MSGPACK = CODES["msgpack"]
+PICKLE = CODES["pickle"]
+FIRST_DTYPE = CODES["bool"]  # a cell with this code or a higher one is a tensor
+FIRST_DTYPE_NOT_IN_NUMPY = CODES["bfloat16"]
 
 NOTHING: Ints = np.zeros(0, np.int64)
+NOT_NESTED = -1
+
+# From its lowest byte up, a kind holds the code, the rank, and the nested axis plus one. The rest is `shared_by`.
+_BYTE = 0xFF
+_TWO_BYTES = 0xFFFF
+_RANK_SHIFT = 8
+_NESTED_AXIS_SHIFT = 16
+_SHARED_BY_SHIFT = 24
+
+_INT_BYTES = 8
+_FEW_ROWS_TO_SEND = 16  # so few cells are sent in full, without looking for a pattern in them
+_FEW_CELLS_TO_COUNT = 32  # for so few cells, numpy's fixed costs would be more than a loop in Python
 
 
 def make_kind(code: int, rank: int = 0, nested_axis: int | None = None, shared_by: int = 0) -> int:
-    """`nested_axis` is the ragged axis of the nested tensor written; `shared_by` counts rows with the same bytes."""
-    return code | rank << 8 | (0 if nested_axis is None else nested_axis + 1) << 16 | shared_by << 24
+    """Packs what a cell's bytes mean into one number.
+
+    `nested_axis` is the ragged axis, if the cell was written as a row of a nested tensor. `shared_by` is the number of
+    rows that have these same bytes, if the value was written once for all of them.
+    """
+    kind = code | (rank << _RANK_SHIFT) | (shared_by << _SHARED_BY_SHIFT)
+    if nested_axis is not None:
+        kind |= (nested_axis + 1) << _NESTED_AXIS_SHIFT
+    return kind
 
 
-# These four take a kind or an array of kinds.
+# Each of the next five functions takes a kind, or an array of kinds.
 def code_of(kind: Any) -> Any:
-    return kind & 255
+    return kind & _BYTE
 
 
 def rank_of(kind: Any) -> Any:
-    return kind >> 8 & 255
+    return (kind >> _RANK_SHIFT) & _BYTE
+
+
+def code_and_rank_of(kind: Any) -> Any:
+    """Both as one number, so that they can be compared in one step."""
+    return kind & _TWO_BYTES
 
 
 def nested_axis_of(kind: Any) -> Any:
-    """-1 if the cell was not written nested."""
-    return (kind >> 16 & 255) - 1
+    """The ragged axis of the nested tensor that the cell was written in, or else NOT_NESTED."""
+    return ((kind >> _NESTED_AXIS_SHIFT) & _BYTE) - 1
 
 
 def shared_by(kind: Any) -> Any:
-    return kind >> 24
+    return kind >> _SHARED_BY_SHIFT
 
 
 def dtype_of(kind: int) -> str | None:
-    """The name of a tensor's dtype; None for an object."""
+    """The name of a tensor's dtype, or None if the cell is not a tensor."""
     code: int = code_of(kind)
-    return TYPES[code][0] if code > PICKLE else None
+    if code < FIRST_DTYPE:
+        return None
+    return TYPES[code].name
 
 
 def shape_of(cell: Sequence[int]) -> tuple[int, ...]:
@@ -70,12 +140,15 @@ def shape_of(cell: Sequence[int]) -> tuple[int, ...]:
 
 
 def weight(cells: Ints) -> int:
-    """The bytes that these cells account for: each pays its share of a shared value."""
-    if len(cells) == 1:
-        return int(cells.item(SIZE) // max(shared_by(cells.item(KIND)), 1))
-    if not shared_by(cells[:, KIND].max(initial=0)):
+    """The bytes that these cells account for. The size of a shared value is split among the rows that share it."""
+    if len(cells) == 1:  # for one row, plain Python is quicker than numpy
+        sharers = max(shared_by(cells.item(KIND)), 1)
+        return int(cells.item(SIZE) // sharers)
+    any_shared = shared_by(cells[:, KIND].max(initial=0))
+    if not any_shared:
         return int(cells[:, SIZE].sum())
-    return int((cells[:, SIZE] // np.maximum(shared_by(cells[:, KIND]), 1)).sum())
+    sharers = np.maximum(shared_by(cells[:, KIND]), 1)
+    return int((cells[:, SIZE] // sharers).sum())
 
 
 def uniform(values: NDArray[Any]) -> bool:
@@ -84,40 +157,51 @@ def uniform(values: NDArray[Any]) -> bool:
 
 
 def pack(cells: Ints, varying: int = 0) -> Cells:
+    """The matrix in the form that a message carries."""
     return Cells(cells.tobytes(), cells.shape[1], varying)
 
 
 def pack_briefly(cells: Ints) -> Cells:
-    """A dense tensor's column is all in its first cell, and most of a put's cost would be sending the rest."""
-    rows, packed = len(cells), pack(cells)
-    evenly_spaced = rows > 16 and cells[-1, ADDRESS] - cells[0, ADDRESS] == (rows - 1) * cells[0, SIZE]
-    if evenly_spaced and repeated(cells[:1], rows).tobytes() == packed.data:
+    """As `pack`, but sends only the first cell if the others follow from it, as a dense tensor's do.
+
+    Sending the others would be most of the cost of such a put.
+    """
+    rows = len(cells)
+    packed = pack(cells)
+    if rows <= _FEW_ROWS_TO_SEND:
+        return packed
+    # This quick test rules out most other columns, before all the cells are compared.
+    last_is_in_step = cells[-1, ADDRESS] - cells[0, ADDRESS] == (rows - 1) * cells[0, SIZE]
+    if last_is_in_step and repeated(cells[:1], rows).tobytes() == packed.data:
         return Cells(cells[0].tobytes(), cells.shape[1], repeat=rows)
     return packed
 
 
 def repeated(cell: Ints, rows: int) -> Ints:
-    """From a column of one, a column of cells like it, end to end."""
+    """Given a matrix of one cell, returns this many cells like it, whose bytes lie end to end."""
     cells = cell.repeat(rows, axis=0)
     cells[:, ADDRESS] += np.arange(rows) * cell[0, SIZE]
     return cells
 
 
 def pack_sparse(cells: Ints, positions: Ints, rows: int, varying: int = 0) -> Cells:
-    """A column of this many rows, of which only those at these positions have a cell."""
+    """Packs a column of this many rows, of which only those at these positions have a cell."""
     return Cells(cells.tobytes(), cells.shape[1], varying, positions=positions.tobytes(), rows=rows)
 
 
 def lines_of(cells: Cells) -> Ints:
-    """The cells that a column holds, without saying whose they are."""
-    if not SHAPE <= cells.width <= SHAPE + MAX_RANK or len(cells.data) % (8 * cells.width):
+    """The cells that a packed column holds. If it is sparse, there is no line for a row that lacks the field."""
+    width_is_valid = SHAPE <= cells.width <= SHAPE + MAX_RANK
+    if not width_is_valid or len(cells.data) % (_INT_BYTES * cells.width):
         raise InvalidRequest("a column's description is malformed")
     matrix = np.frombuffer(cells.data, np.int64).reshape(-1, cells.width)
-    return repeated(matrix[:1], cells.repeat) if cells.repeat and len(matrix) else matrix
+    if cells.repeat and len(matrix):
+        return repeated(matrix[:1], cells.repeat)
+    return matrix
 
 
 def unpack(cells: Cells) -> Ints:
-    """A line for every row; zeros for one that lacks the field."""
+    """The matrix of a packed column, with a line for every row. A row that lacks the field has zeros."""
     if cells.positions is None:
         return lines_of(cells)
     positions, lines = unpack_present(cells)
@@ -146,12 +230,14 @@ def ascending(values: Ints, limit: int) -> bool:
 
 
 def ints(data: bytes) -> Ints:
-    if len(data) % 8:
+    """The int64 numbers that a message carries as bytes."""
+    if len(data) % _INT_BYTES:
         raise InvalidRequest("a list of numbers is malformed")
     return np.frombuffer(data, np.int64)
 
 
 def widen(cells: Ints, width: int) -> Ints:
+    """The matrix with at least this width, to make room for shapes of a higher rank."""
     if cells.shape[1] >= width:
         return cells
     wider = np.zeros((len(cells), width), np.int64)
@@ -165,70 +251,97 @@ def concat(columns: Sequence[Ints]) -> Ints:
 
 
 def starts(sizes: Ints) -> Ints:
-    """Where each of these lies when they are laid end to end."""
+    """Where ranges of these sizes start when they are laid end to end: [3, 2, 4] gives [0, 3, 5]."""
     ends: Ints = sizes.cumsum()
     return ends - sizes
 
 
 def edges(breaks: Bools) -> Ints:
-    """Where runs start, and where the last ends, given for each item but the first whether it starts one."""
+    """Where each run of items starts, and then where the last run ends.
+
+    `breaks[i]` says whether a new run starts after item `i`. For four items, [False, True, False] gives [0, 2, 4].
+    """
     marks = np.ones(len(breaks) + 2, bool)
     marks[1:-1] = breaks
     return marks.nonzero()[0]
 
 
 def runs(values: Ints) -> Ints:
-    """The `edges` of runs of equal values."""
+    """The `edges` of the runs of equal values: [7, 7, 9, 9] gives [0, 2, 4]."""
     return edges(values[1:] != values[:-1])
 
 
 def cut(addresses: Ints, sizes: Ints, bits: int = EXTENT_BITS) -> tuple[Ints | None, Ints, Ints]:
-    """Cuts non-empty ranges at extent boundaries. Gives each piece's range (None if nothing was cut), address, size."""
-    extra = ((addresses & ((1 << bits) - 1)) + sizes - 1) >> bits
-    if not extra.any():
+    """Cuts ranges, none of them empty, into pieces that each lie within one extent of `2 ** bits` bytes.
+
+    Returns three arrays with an item for each piece: the position of the range that it came from, its address, and its
+    size. The first is None if no range had to be cut.
+    """
+    offsets = addresses & ((1 << bits) - 1)
+    cuts = (offsets + sizes - 1) >> bits
+    if not cuts.any():
         return None, addresses, sizes
-    owner = np.repeat(np.arange(len(sizes)), extra + 1)
-    extent = (addresses >> bits)[owner] + np.arange(len(owner)) - starts(extra + 1)[owner]
-    first = np.maximum(addresses[owner], extent << bits)
-    last = np.minimum((addresses + sizes)[owner], (extent + 1) << bits)
-    return owner, first, last - first
+    pieces = cuts + 1
+    range_of_piece = np.repeat(np.arange(len(sizes)), pieces)
+    number_in_range = np.arange(len(range_of_piece)) - starts(pieces)[range_of_piece]
+    extent_ids = (addresses >> bits)[range_of_piece] + number_in_range
+    piece_starts = np.maximum(addresses[range_of_piece], extent_ids << bits)
+    piece_ends = np.minimum((addresses + sizes)[range_of_piece], (extent_ids + 1) << bits)
+    return range_of_piece, piece_starts, piece_ends - piece_starts
 
 
 def bytes_by_extent(columns: Sequence[Ints]) -> dict[int, int]:
-    """How many bytes of each extent these cells refer to."""
-    totals: dict[int, int] = {}
-    if sum(map(len, columns)) <= 32:  # numpy's fixed costs would dominate
-        for address, size, *_ in (cell for column in columns for cell in column.tolist()):
-            while size:
-                piece = min(size, EXTENT_BYTES - address % EXTENT_BYTES)
-                totals[address >> EXTENT_BITS] = totals.get(address >> EXTENT_BITS, 0) + piece
-                address, size = address + piece, size - piece
-        return totals
+    """How many bytes of each extent these cells refer to, by the extent's id."""
+    if sum(map(len, columns)) <= _FEW_CELLS_TO_COUNT:
+        return _bytes_by_extent_of_few(columns)
     addresses, sizes = ranges(columns)
+    if not len(sizes):
+        return {}
     _, addresses, sizes = cut(addresses, sizes)
-    extents = addresses >> EXTENT_BITS
-    firsts = runs(extents)[:-1]
-    for extent, size in zip(extents[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()) if len(sizes) else ():
-        totals[extent] = totals.get(extent, 0) + size
+    # Neighbouring cells are mostly in one extent, so numpy adds up each such run first.
+    extent_ids = addresses >> EXTENT_BITS
+    run_starts = runs(extent_ids)[:-1]
+    run_sizes = np.add.reduceat(sizes, run_starts)
+    totals: dict[int, int] = {}
+    for extent_id, size in zip(extent_ids[run_starts].tolist(), run_sizes.tolist()):
+        totals[extent_id] = totals.get(extent_id, 0) + size
+    return totals
+
+
+def _bytes_by_extent_of_few(columns: Sequence[Ints]) -> dict[int, int]:
+    totals: dict[int, int] = {}
+    for column in columns:
+        for address, size, *_ in column.tolist():
+            while size:
+                extent_id = address >> EXTENT_BITS
+                piece = min(size, EXTENT_BYTES - address % EXTENT_BYTES)
+                totals[extent_id] = totals.get(extent_id, 0) + piece
+                address += piece
+                size -= piece
     return totals
 
 
 def touching(cells: Ints, extent_ids: Sequence[int]) -> Bools:
     """Which cells have bytes in one of these extents."""
     wanted = np.sort(np.array(extent_ids, np.int64))
-    first, last = cells[:, ADDRESS] >> EXTENT_BITS, (cells[:, ADDRESS] + cells[:, SIZE] - 1) >> EXTENT_BITS
-    return (wanted.searchsorted(first) < wanted.searchsorted(last, "right")) & (cells[:, SIZE] > 0)
+    first_extents = cells[:, ADDRESS] >> EXTENT_BITS
+    last_extents = (cells[:, ADDRESS] + cells[:, SIZE] - 1) >> EXTENT_BITS
+    any_wanted_between = wanted.searchsorted(first_extents) < wanted.searchsorted(last_extents, "right")
+    return any_wanted_between & (cells[:, SIZE] > 0)
 
 
 def ranges(columns: Sequence[Ints]) -> tuple[Ints, Ints]:
     """The addresses and sizes of the cells that hold bytes."""
     addresses = np.concatenate([NOTHING, *(column[:, ADDRESS] for column in columns)])
     sizes = np.concatenate([NOTHING, *(column[:, SIZE] for column in columns)])
-    return (addresses, sizes) if sizes.all() else (addresses[sizes > 0], sizes[sizes > 0])
+    if sizes.all():
+        return addresses, sizes
+    has_bytes = sizes > 0
+    return addresses[has_bytes], sizes[has_bytes]
 
 
 def distinct_ranges(columns: Sequence[Ints]) -> tuple[Ints, Ints]:
-    """As `ranges`, in address order and with shared values once: what a move or a checkpoint copies."""
+    """As `ranges`, but in address order and with each shared value once. A move or a checkpoint copies these."""
     addresses, sizes = ranges(columns)
     addresses, first = np.unique(addresses, return_index=True)
     return addresses, sizes[first]
@@ -238,15 +351,18 @@ def find(haystack: Ints, needles: Ints) -> tuple[Ints, Bools]:
     """The positions of values in a sorted array, and which of them are there."""
     if not len(haystack):
         return np.zeros(len(needles), np.int64), np.zeros(len(needles), bool)
-    at = np.minimum(haystack.searchsorted(needles), len(haystack) - 1)
-    return at, haystack[at] == needles
+    positions = np.minimum(haystack.searchsorted(needles), len(haystack) - 1)
+    return positions, haystack[positions] == needles
 
 
 def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
-    """The array, or a copy with at least this many lines; new ones are zero, or None."""
+    """The array if it has at least this many lines, or else a longer copy. The new lines hold zero, or None."""
     if length <= len(array):
         return array
     shape = (max(length, 2 * len(array)), *array.shape[1:])
-    larger = np.empty(shape, object) if array.dtype == object else np.zeros(shape, array.dtype)
+    if array.dtype == object:  # noqa: SIM108
+        larger = np.empty(shape, object)
+    else:
+        larger = np.zeros(shape, array.dtype)
     larger[: len(array)] = array
     return larger

@@ -1,4 +1,7 @@
-"""How users' objects are pickled, in fields and in tags alike, and loaded under any version of numpy."""
+"""Pickles users' objects, in fields and in tags alike, and loads them again.
+
+A pickle may be loaded under another version of numpy than wrote it, or from a checkpoint of an earlier release of ours.
+"""
 
 import io
 import pickle
@@ -11,6 +14,7 @@ import numpy as np
 Reducer = Callable[[Any], Any]  # returns what `__reduce__` would, or NotImplemented
 
 _LAZY_NUMPY_MODULES = ("numpy.rec", "numpy.char")
+_LARGE_PICKLE_BYTES = 64 * 1024
 _reducers: list[Reducer] = []
 
 
@@ -20,11 +24,14 @@ def add_reducer(reducer: Reducer) -> None:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Cloudpickle's pickler, with our own rules for some of numpy's values and for the types of `add_reducer`."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.writeable:  # it would come back read-only
             return value.copy("K").__reduce_ex__(5)
         if isinstance(value, type) and value.__module__ in _LAZY_NUMPY_MODULES:
-            return NotImplemented  # by name; cloudpickle would copy the class's code if its module was not yet imported
+            # This pickles the class by name. Cloudpickle would copy its code if its module was not yet imported.
+            return NotImplemented
         for reducer in _reducers:
             reduced = reducer(value)
             if reduced is not NotImplemented:
@@ -49,7 +56,7 @@ def loads(data: bytes | memoryview, buffers: Sequence[memoryview] = ()) -> Any:
 
 
 def _as_file(data: bytes | memoryview) -> io.BytesIO | io.BufferedReader:
-    if len(data) < 1 << 16:
+    if len(data) < _LARGE_PICKLE_BYTES:
         return io.BytesIO(data)
     return io.BufferedReader(_MemoryFile(memoryview(data)))
 
@@ -74,6 +81,7 @@ class _MemoryFile(io.RawIOBase):
 
 _IS_NUMPY_2 = not np.__version__.startswith("1.")
 _FLAGS_REFUSED = "incorrect value for flags variable"
+_FLAGS = 7  # the position of the flags in a pickled dtype's state
 
 
 def _array_from_buffer(buffer: Any, dtype: Any, shape: Any, order: Any, axis_order: Any = None) -> Any:
@@ -98,7 +106,7 @@ if not _IS_NUMPY_2:
     _REPLACEMENTS["numpy._core._internal._convert_to_stringdtype_kwargs"] = _object_dtype
 
 
-def _home_in_this_numpy(module: str, name: str) -> str:
+def _module_in_this_numpy(module: str, name: str) -> str:
     """Numpy 2 renamed `numpy.core` to `numpy._core`, and moved two classes out of `numpy`."""
     if _IS_NUMPY_2:
         if module.startswith("numpy.core"):
@@ -120,17 +128,20 @@ _MOVED_MODULES = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """Finds each class and function that a pickle names, wherever it is now."""
+
     def find_class(self, module: str, name: str) -> Any:
         replacement = _REPLACEMENTS.get(f"{module}.{name}")
         if replacement is not None:
             return replacement
         module = _MOVED_MODULES.get(module, module)
-        return super().find_class(_home_in_this_numpy(module, name), name)
+        return super().find_class(_module_in_this_numpy(module, name), name)
 
 
 class _AlignedDtypeUnpickler(pickle._Unpickler):
-    """For numpy 1, which takes a dtype's flags as a signed byte. Numpy 2 writes 128 or more for an aligned struct.
+    """Lets numpy 1 load the dtype of an aligned struct that numpy 2 pickled.
 
+    Numpy 1 takes a dtype's flags as a signed byte, and numpy 2 writes 128 or more for such a dtype.
     Only the slow unpickler that is written in Python lets us change an object's state before it is set.
     """
 
@@ -141,8 +152,9 @@ class _AlignedDtypeUnpickler(pickle._Unpickler):
 
     def load_build(self) -> None:
         target, state = self.stack[-2:]
-        if isinstance(target, np.dtype) and state[7] >= 128:
-            self.stack[-1] = (*state[:7], state[7] - 256, *state[8:])
+        if isinstance(target, np.dtype) and state[_FLAGS] >= 128:
+            signed_flags = state[_FLAGS] - 256
+            self.stack[-1] = (*state[:_FLAGS], signed_flags, *state[_FLAGS + 1 :])
         super().load_build()  # type: ignore[misc]
 
     dispatch = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: load_build}  # type: ignore[dict-item]

@@ -1,1 +1,1 @@
-"""The command line of transfer_queue. A module imports what is slow (Ray, numpy, Rich) only where it uses it."""
+"""The command line of transfer_queue. It uses only the library's public names and `transfer_queue.admin`."""

@@ -1,3 +1,5 @@
+"""Lets `python -m tqctl` run the command line."""
+
 from tqctl.app import main
 
 main()

@@ -1,89 +1,104 @@
-"""The commands' names, and what happens around every one of them."""
+"""The program's entry point: it builds the command line from `commands.COMMANDS`, and turns errors into exit codes."""
 
+import importlib
 import io
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from tqctl.commands import checkpoint
-from tqctl.commands.bench import bench
-from tqctl.commands.clear import clear
-from tqctl.commands.doctor import doctor
-from tqctl.commands.down import down
-from tqctl.commands.drain import drain
-from tqctl.commands.get import get
-from tqctl.commands.inspect_config import config
-from tqctl.commands.inspect_controller import controller
-from tqctl.commands.inspect_partition import partition
-from tqctl.commands.inspect_sample import sample
-from tqctl.commands.inspect_units import units
-from tqctl.commands.logs import logs
-from tqctl.commands.ls import ls
-from tqctl.commands.put import put
-from tqctl.commands.scale import scale
-from tqctl.commands.status import status
-from tqctl.commands.top import top
-from tqctl.commands.up import up
-from tqctl.commands.why import why
+from tqctl.commands import COMMANDS, GROUPS
 from tqctl.failures import Code, explain
 from tqctl.options import shared, with_shared
 from tqctl.output import printer
 from transfer_queue import __version__
 
-app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+
+class LazyGroup(TyperGroup):
+    """A group that imports a command only once the command line has named it.
+
+    Until then, each command is a placeholder with a name and a summary. That is enough to list the commands, to
+    complete their names, and to suggest one for a typing mistake.
+    """
+
+    # The types of the context and the command are click's before typer 0.26, and typer's own since.
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, remaining = super().resolve_command(ctx, args)
+        full_name = name
+        if self.name in GROUPS:
+            full_name = f"{self.name} {name}"
+        if full_name in COMMANDS:
+            command = _load(full_name)
+        return name, command, remaining
 
 
-@app.callback(invoke_without_command=True)
+def _load(full_name: str) -> Any:
+    name = full_name.split()[-1]
+    module = importlib.import_module(f"tqctl.commands.{COMMANDS[full_name].module}")
+    single = typer.Typer(rich_markup_mode=None, add_completion=False)
+    single.command(name)(with_shared(getattr(module, name)))
+    return typer.main.get_command(single)
+
+
+def _placeholder() -> None:
+    raise AssertionError("LazyGroup replaces a placeholder before it can run")
+
+
 @with_shared
-def _root(
+def _before_any_command(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
 ) -> None:
     """Run, fill, inspect and measure a transfer_queue store."""
-    if version or context.invoked_subcommand is None:
-        typer.echo(f"tqctl {__version__}" if version else context.get_help())
+    if version:
+        typer.echo(f"tqctl {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
         raise typer.Exit
 
 
-def _group(name: str, about: str, *commands: Callable[..., None]) -> None:
-    group = typer.Typer(help=about, rich_markup_mode=None, invoke_without_command=True, callback=_group_callback)
-    for command in commands:
-        group.command()(with_shared(command))
-    app.add_typer(group, name=name)
-
-
 @with_shared
-def _group_callback(context: typer.Context) -> None:
+def _before_a_groups_command(context: typer.Context) -> None:
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
         raise typer.Exit(Code.USAGE)
 
 
-for _command in (up, down, status, ls, put, get, clear, why, top, doctor, logs, scale, drain, bench):
-    app.command()(with_shared(_command))
-_group(
-    "inspect", "Look at a partition, a row, the actors or the settings.", partition, sample, units, controller, config
-)
-_group(
-    "checkpoint", "Save the store to a folder, or load it from one.", checkpoint.save, checkpoint.load, checkpoint.show
-)
+def _build_app() -> typer.Typer:
+    common: dict[str, Any] = {"cls": LazyGroup, "rich_markup_mode": None, "invoke_without_command": True}
+    app = typer.Typer(callback=_before_any_command, context_settings={"help_option_names": ["-h", "--help"]}, **common)
+    groups = {"": app}
+    for name, summary in GROUPS.items():
+        groups[name] = typer.Typer(callback=_before_a_groups_command, help=summary, **common)
+        app.add_typer(groups[name], name=name)
+    for full_name, command in COMMANDS.items():
+        group, _, name = full_name.rpartition(" ")
+        groups[group].command(name, help=command.summary)(_placeholder)
+    return app
 
 
 def main() -> None:
+    # These signals now clean up as Ctrl-C does. One that is ignored, as under nohup, stays ignored.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
-            signal.signal(number, signal.default_int_handler)  # so that they clean up, as Ctrl-C does
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    warnings.showwarning = lambda message, *_, **__: printer.say(f"Warning: {message}", "yellow")
+    warnings.showwarning = _show_warning
     sys.exit(_run())
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    printer.say(f"Warning: {message}", "yellow")
+
+
 def _run() -> int:
+    """Runs the command, and gives its exit code."""
+    app = _build_app()
     try:
         return app(prog_name="tqctl", standalone_mode=False) or 0
     except typer.Abort:
@@ -93,6 +108,7 @@ def _run() -> int:
         if shared.debug:
             traceback.print_exc()
         failure = explain(error)
-        printer.say(f"Error: {' '.join(str(failure).splitlines())}", "red")
+        cause = " ".join(str(failure).splitlines())
+        printer.say(f"Error: {cause}", "red")
         printer.say(failure.hint)
         return failure.code

@@ -1,60 +1,55 @@
-"""The options that every command takes, before or after its name."""
+"""The options that every command takes, before or after its name. A command finds their values in `shared`."""
 
 import enum
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
+from transfer_queue import admin  # as a module, so that `tqctl --help` loads none of its names
 
-class Output(str, enum.Enum):
+
+class OutputFormat(str, enum.Enum):
     table = "table"
     json = "json"
 
 
 @dataclass
-class Shared:
-    output: Output = Output.table
+class SharedOptions:
+    output: OutputFormat = OutputFormat.table
     name: str | None = None
     address: str | None = None
     debug: bool = False
 
     @property
-    def deployment(self) -> str:
-        from transfer_queue.cluster.discovery import DEFAULT_NAME
+    def wants_json(self) -> bool:
+        return self.output is OutputFormat.json
 
-        return self.name or os.environ.get("TQCTL_NAME") or DEFAULT_NAME
+    @property
+    def deployment(self) -> str:
+        """The name of the deployment that the command is about."""
+        return admin.deployment_name(self.name)
+
+    @property
+    def ray(self) -> "admin.RayChoice":
+        return admin.RayChoice(self.address, quiet=not self.debug)
 
     @property
     def ray_address(self) -> str | None:
-        """None if the choice is left to us."""
-        address = self.address or os.environ.get("RAY_ADDRESS")
-        if address in (None, "", "auto", "local") or self.ray_url:
-            return None
-        return address
-
-    @property
-    def ray_url(self) -> str | None:
-        """RAY_ADDRESS if it is a URL, as for Ray Jobs. That does not say where the cluster can be joined."""
-        address = os.environ.get("RAY_ADDRESS", "")
-        if self.address is None and "://" in address:
-            return address
-        return None
-
-    @property
-    def wants_own_ray(self) -> bool:
-        return (self.address or os.environ.get("RAY_ADDRESS")) == "local"
+        """The Ray cluster that the user has named, if any."""
+        return self.ray.address
 
 
-shared = Shared()  # this run's values
+shared = SharedOptions()
 
 
-def read_shared(
-    output: Annotated[Output | None, typer.Option("--output", "-o", help="A table (the default), or JSON.")] = None,
+def _read_shared(
+    output: Annotated[
+        OutputFormat | None, typer.Option("--output", "-o", help="A table (the default), or JSON.")
+    ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The deployment. Else TQCTL_NAME, else 'default'.")
     ] = None,
@@ -63,39 +58,28 @@ def read_shared(
     ] = None,
     debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")] = False,
 ) -> None:
-    if "" in (name, address):  # an unset variable in a script must not mean the default deployment
-        raise typer.BadParameter("it is empty", param_hint="'--name'" if name == "" else "'--address'")
-    shared.output, shared.debug = output or shared.output, debug or shared.debug
-    shared.name, shared.address = name or shared.name, address or shared.address
+    """Runs once for each word of a command's name, so an option that is absent keeps its earlier value."""
+    # An unset variable in a script must not come to mean the default deployment.
+    for option, value in (("--name", name), ("--address", address)):
+        if value == "":
+            raise typer.BadParameter("it is empty", param_hint=f"'{option}'")
+    shared.output = output or shared.output
+    shared.name = name or shared.name
+    shared.address = address or shared.address
+    shared.debug = debug or shared.debug
 
 
 def with_shared(command: Callable[..., None]) -> Callable[..., None]:
-    """The command with the shared options after its own. It finds their values in `shared`."""
-    own, added = inspect.signature(command), inspect.signature(read_shared).parameters
+    """Gives the command the shared options, after its own."""
+    own = inspect.signature(command)
+    added = inspect.signature(_read_shared).parameters
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        read_shared(**{name: arguments.pop(name) for name in added})
+        _read_shared(**{name: arguments.pop(name) for name in added})
         command(**arguments)
 
+    # Typer learns a command's options from these two attributes.
     run.__signature__ = own.replace(parameters=[*own.parameters.values(), *added.values()])  # type: ignore[attr-defined]
-    run.__annotations__ = command.__annotations__ | read_shared.__annotations__
+    run.__annotations__ = command.__annotations__ | _read_shared.__annotations__
     return run
-
-
-def _partitions(context: typer.Context, incomplete: str) -> list[str]:
-    from tqctl import target
-
-    names = target.recorded_partitions(context.params.get("name") or shared.deployment)
-    return [name for name in names if name.startswith(incomplete) and name.isprintable()]
-
-
-Partition = Annotated[str, typer.Argument(metavar="PARTITION", help="The partition.", autocompletion=_partitions)]
-AnyPartition = Annotated[
-    str | None, typer.Argument(metavar="PARTITION", help="By default, all of them.", autocompletion=_partitions)
-]
-Watch = Annotated[bool, typer.Option("--watch", "-w", help="Show it anew every second, until q or Ctrl-C.")]
-AllowPickle = Annotated[
-    bool, typer.Option("--allow-pickle", help="Load pickled values, which runs code that their writer chose.")
-]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]

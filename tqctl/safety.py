@@ -1,33 +1,28 @@
 """Asking before a command takes rows away from other programs, or destroys them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tqctl.failures import Code, Failure
 from tqctl.output import printer
-
-if TYPE_CHECKING:
-    from transfer_queue.client.admin import Admin
-    from transfer_queue.protocol.reports import ClientStatus
+from transfer_queue.admin import ClientStatus
 
 _MOST_NAMED = 10
 
 
-def confirm_change(admin: "Admin", question: str, yes: bool, rows: int) -> None:
+def confirm_change(clients: Sequence[ClientStatus], question: str, yes: bool, rows: int) -> None:
     """Call it before a command destroys this many rows. It returns only if the command may go ahead.
 
     With no other client attached, only a person at a terminal is asked, and only if there are rows to lose.
     """
-    clients = admin.clients()
     if clients:
         confirm_despite(f"the deployment is in use by {_named(clients)}", question, yes)
     elif rows and printer.can_ask(yes):
         printer.confirm(question)
 
 
-def confirm_consuming(admin: "Admin", partition: str, task: str, yes: bool) -> None:
+def confirm_consuming(clients: Sequence[ClientStatus], partition: str, task: str, yes: bool) -> None:
     """Call it before a command consumes rows for a task. It returns only if the command may go ahead."""
-    users = [client for client in admin.clients() if (partition, task) in client.tasks]
+    users = [client for client in clients if (partition, task) in client.tasks]
     if users:
         danger = f"the task {task!r} of {partition!r} is in use by {_named(users)}"
         confirm_despite(danger, "Consume rows that they will then never get?", yes)
@@ -42,7 +37,7 @@ def confirm_despite(danger: str, question: str, yes: bool) -> None:
         printer.confirm(question)
 
 
-def _named(clients: "Sequence[ClientStatus]") -> str:
+def _named(clients: Sequence[ClientStatus]) -> str:
     names = [f"{client.name} (pid {client.pid} on {client.host})" for client in clients[:_MOST_NAMED]]
     text = ", ".join(names)
     if len(clients) > _MOST_NAMED:

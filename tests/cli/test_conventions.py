@@ -1,5 +1,6 @@
 """What holds for every command."""
 
+import importlib
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ import torch
 from support.shell import COMMAND, Terminal, error, result, tqctl
 
 import transfer_queue as tq
+from tqctl.commands import COMMANDS
 
 HOSTILE = "[bold]x[/] :smile: \x1b]0;title\x07\x1b[31m\u202e\x9b"
 
@@ -108,3 +110,34 @@ def test_the_shell_completes_commands_and_partitions(store):
 def test_the_installed_script_is_the_same_program():
     script = os.path.join(os.path.dirname(sys.executable), "tqctl")
     assert subprocess.check_output([script, "--version"], text=True) == f"tqctl {tq.__version__}\n"
+
+
+def modules_imported_by(*arguments, env=None):
+    program = (
+        "import atexit, sys, tqctl.app; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); tqctl.app.main()"
+    )
+    command = [sys.executable, "-c", program, *arguments]
+    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, check=True)
+    return set(done.stderr.split())
+
+
+@pytest.mark.parametrize(("arguments", "loaded"), [("--help", []), ("inspect --help", []), ("status", ["status"])])
+def test_only_the_command_that_runs_is_imported(store, arguments, loaded):
+    modules = modules_imported_by(*arguments.split())
+    assert [name.rpartition(".")[2] for name in modules if name.startswith("tqctl.commands.")] == loaded
+    assert not modules & {"numpy", "omegaconf", "psutil"}
+
+
+@pytest.mark.parametrize("name", ["put", "get", "inspect sample", "up", "checkpoint save"])
+def test_completion_imports_no_slow_library(store, name):
+    line = f"tqctl {name} t"
+    env = {"_TQCTL_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    modules = modules_imported_by(env=env)
+    assert any(name.startswith("tqctl.commands.") for name in modules)
+    assert not modules & {"numpy", "omegaconf", "rich.console", "ray", "torch"}
+
+
+def test_the_listed_summaries_are_the_commands_own():
+    for name, command in COMMANDS.items():
+        module = importlib.import_module(f"tqctl.commands.{command.module}")
+        assert getattr(module, name.split()[-1]).__doc__.splitlines()[0] == command.summary

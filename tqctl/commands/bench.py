@@ -1,23 +1,25 @@
-"""`tqctl bench`: one batch through Ray and through the store."""
+"""`tqctl bench`: this file checks the options and makes a plan of them, and `tqctl.bench` carries the plan out."""
 
 import importlib.util
+import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from tqctl import target
+from tqctl.bench import results
 from tqctl.bench.choices import MOST_CLIENTS, Axis, Mode, Placement, Preset
+from tqctl.bench.plan import Attached, Case, Plan, Workload, cases_of, points_of, read_preset
+from tqctl.bench.results import Report
+from tqctl.bench.view import view
 from tqctl.failures import Code, Failure
 from tqctl.options import shared
 from tqctl.output import printer
+from transfer_queue.admin import ANSWER_SECONDS, Location, recorded_deployment
 
-if TYPE_CHECKING:
-    from tqctl.bench.plan import Attached, Case, Plan
-    from tqctl.bench.results import Report
-
-_TOLERANCE = 20.0
+_DEFAULT_TOLERANCE = 20.0  # percent
 
 
 def bench(
@@ -44,113 +46,178 @@ def bench(
     plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw a chart. Needs matplotlib.")] = None,
 ) -> None:
     """Time a put and a get through Ray and through the store."""
-    from tqctl.bench import results
-    from tqctl.bench.plan import Plan, Workload, cases_of, points_of, read_preset
-
-    _refuse(bool(axes) and not sweep, "sizes, fields and clients are what --sweep varies", "Add --sweep.")
-    _refuse(tolerance is not None and not baseline, "--tolerance needs a baseline", "Add --baseline FILE.")
-    _refuse(not (tolerance or 0) >= 0, "--tolerance is not a number", "Give a percentage, such as 20.")
-    _refuse(attach and mode.is_ray, f"{mode.value} uses no deployment", "Leave out --attach.")
-    _refuse(attach and units is not None, "--attach measures the units that are there", "Leave out --units.")
+    swept_axes = _swept_axes(axes, sweep)
+    tolerance = _checked_tolerance(tolerance, baseline)
+    if attach:
+        _check_attaching(mode, units)
     _check_files(save, baseline, plot)
+    if plot:
+        _check_plot(plot)
+
     chosen = read_preset(
         preset, batch_size=batch_size, seq_length=seq_length, fields=fields, units=units, repeats=repeats
     )
     workload = Workload(chosen.batch_size, chosen.seq_length, chosen.fields, clients, ragged)
-    cases, points = cases_of(mode, placement), points_of(workload, (axes or list(Axis)) if sweep else [])
-    attached, address = _attach() if attach else (None, _running_ray())
-    units = attached.local_units + attached.remote_units if attached else chosen.units
-    title = str(workload) + f", {printer.count(units, 'unit')}" * (not mode.is_ray)
-    cases = _possible(cases, attached)
+    cases = cases_of(mode, placement)
+    points = points_of(workload, swept_axes)
+
+    if attach:
+        location = target.find()
+        attached = _attached(location)
+        ray_address = _joinable_ray(location)
+        units = attached.local_units + attached.remote_units
+        cases = _possible_cases(cases, attached)
+    else:
+        attached = None
+        ray_address = _running_ray()
+        units = chosen.units
+
+    title = str(workload)
+    if not mode.is_ray:
+        title += f", {printer.count(units, 'unit')}"
     plan = Plan(
-        title, cases, points, units, chosen.warm_ups, chosen.repeats, ray_defaults, address, worker_node, attached
+        title=title,
+        cases=cases,
+        points=points,
+        units=units,
+        warm_ups=chosen.warm_ups,
+        repeats=chosen.repeats,
+        ray_defaults=ray_defaults,
+        ray_address=ray_address,
+        worker_node=worker_node,
+        attached=attached,
     )
-    _refuse(
-        bool(worker_node) and not plan.crosses_nodes,
-        "this run places nothing on a worker node",
-        "Leave out --worker-node.",
-    )
-    earlier = results.read_baseline(baseline, plan) if baseline else None
-    report = _run(plan)
-    if earlier:
-        results.compare(report, earlier, _TOLERANCE if tolerance is None else tolerance)
-    _deliver(report, save, plot)
+    if worker_node and not plan.crosses_nodes:
+        raise Failure("this run places nothing on a worker node", "Leave out --worker-node.", Code.USAGE)
+    _deliver(_run(plan, baseline, tolerance), save, plot)
 
 
-def _refuse(wrong: bool, cause: str, hint: str) -> None:
-    if wrong:
-        raise Failure(cause, hint, Code.USAGE)
+# Checking the options. This comes before measuring, so that a minute's work is not lost to a typing mistake.
+
+
+def _swept_axes(axes: list[Axis] | None, sweep: bool) -> list[Axis]:
+    if sweep:
+        return axes or list(Axis)
+    if axes:
+        raise Failure("sizes, fields and clients are what --sweep varies", "Add --sweep.", Code.USAGE)
+    return []
+
+
+def _checked_tolerance(tolerance: float | None, baseline: Path | None) -> float:
+    if tolerance is None:
+        return _DEFAULT_TOLERANCE
+    if not baseline:
+        raise Failure("--tolerance needs a baseline", "Add --baseline FILE.", Code.USAGE)
+    if math.isnan(tolerance):
+        raise Failure("--tolerance is not a number", "Give a percentage, such as 20.", Code.USAGE)
+    return tolerance
+
+
+def _check_attaching(mode: Mode, units: int | None) -> None:
+    if mode.is_ray:
+        raise Failure(f"{mode.value} uses no deployment", "Leave out --attach.", Code.USAGE)
+    if units is not None:
+        raise Failure("--attach measures the units that are there", "Leave out --units.", Code.USAGE)
 
 
 def _check_files(save: Path | None, baseline: Path | None, plot: Path | None) -> None:
-    """Before measuring, so that a minute's work is not lost to a typing mistake."""
-    for path in filter(None, (save, plot)):
-        writable = (
-            not path.is_dir() and path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
-        )
-        _refuse(not writable, f"{path} can't be written", "Name a file in a folder that exists and is yours.")
+    for path in (save, plot):
+        if path and not _is_writable(path):
+            raise Failure(f"{path} can't be written", "Name a file in a folder that exists and is yours.", Code.USAGE)
     paths = [path.resolve() for path in (save, baseline, plot) if path]
-    _refuse(len(set(paths)) < len(paths), "two of --save, --baseline and --plot name one file", "Give each its own.")
+    if len(set(paths)) < len(paths):
+        raise Failure("two of --save, --baseline and --plot name one file", "Give each its own.", Code.USAGE)
     if baseline and not baseline.exists():
         raise Failure(f"the baseline {baseline} does not exist", "Make one with --save.", Code.NOT_FOUND)
-    if plot:
-        _refuse(plot.suffix.lower() != ".png", f"--plot writes PNG, which {plot} is not named as", "End it in .png.")
-        if importlib.util.find_spec("matplotlib") is None:
-            raise Failure(
-                "--plot needs matplotlib, which is not installed", "Run `pip install matplotlib`.", Code.FAILED
-            )
+
+
+def _check_plot(plot: Path) -> None:
+    if plot.suffix.lower() != ".png":
+        raise Failure(f"--plot writes PNG, which {plot} is not named as", "End it in .png.", Code.USAGE)
+    if importlib.util.find_spec("matplotlib") is None:
+        raise Failure("--plot needs matplotlib, which is not installed", "Run `pip install matplotlib`.")
+
+
+def _is_writable(path: Path) -> bool:
+    if path.is_dir() or not path.parent.is_dir():
+        return False
+    if path.exists():
+        return os.access(path, os.W_OK)
+    return os.access(path.parent, os.W_OK)
+
+
+# Choosing where to run. A run that gets no Ray address starts a cluster of its own.
 
 
 def _running_ray() -> str | None:
     """The given cluster, else the deployment's, else the newest that has a node here."""
-    from transfer_queue.cluster import discovery
-
-    addresses, record = target.ray_addresses(), discovery.read_record(shared.deployment)
-    return record.ray_address if record and record.ray_address in addresses else next(iter(addresses), None)
-
-
-def _attach() -> "tuple[Attached, str | None]":
-    from tqctl.bench.plan import Attached
-
-    found = target.find()
-    with target.admin(found, transport="auto") as admin:
-        near = [reach.same_host or reach.shared_memory for reach in admin.reach().values()]
-    address = found.ray_address if found.ray_address in target.ray_addresses() else None
-    return Attached(found.name, found.controller, near.count(True), near.count(False)), address
+    addresses = shared.ray.candidates()
+    recorded = recorded_deployment(shared.name)
+    if recorded and recorded.ray_address in addresses:
+        return recorded.ray_address
+    return next(iter(addresses), None)
 
 
-def _possible(cases: "list[Case]", attached: "Attached | None") -> "list[Case]":
+def _joinable_ray(location: Location) -> str | None:
+    if location.ray_address in shared.ray.candidates():
+        return location.ray_address
+    return None
+
+
+def _attached(location: Location) -> Attached:
+    with location.connect(timeout=ANSWER_SECONDS, transport="auto") as admin:
+        routes = admin.reach().values()
+    local_units = sum(route.same_host or route.shared_memory for route in routes)
+    return Attached(location.name, location.controller, local_units, len(routes) - local_units)
+
+
+def _possible_cases(cases: list[Case], attached: Attached) -> list[Case]:
     """A client writes to its own host's units first, so a deployment with some here and some not has no tq-remote."""
-    possible = [case for case in cases if case.mode is not Mode.TQ_REMOTE]
-    if not (attached and attached.local_units and attached.remote_units) or possible == cases:
+    has_units_on_both_sides = attached.local_units and attached.remote_units
+    others = [case for case in cases if case.mode is not Mode.TQ_REMOTE]
+    if not has_units_on_both_sides or others == cases:
         return cases
     cause = f"tq-remote needs every unit on other hosts, and {attached.name!r} has {attached.local_units} on this one"
-    _refuse(not possible, cause, "Run it from a node that has no unit, or without --attach.")
+    if not others:
+        raise Failure(cause, "Run it from a node that has no unit, or without --attach.", Code.USAGE)
     printer.say(f"Left out: {cause}.")
-    return possible
+    return others
 
 
-def _run(plan: "Plan") -> "Report":
-    from tqctl.bench.measure import measure
+# Running
+
+
+def _run(plan: Plan, baseline: Path | None, tolerance: float) -> Report:
+    earlier = None
+    if baseline:
+        earlier = results.read_baseline(baseline, plan)
+
+    from tqctl.bench.measure import measure  # It imports Ray, which a mistake in the options should not wait for.
 
     with printer.progress("starting") as update:
-        return measure(plan, lambda doing: update(description=doing, advance=1, total=plan.rounds))
+        report = measure(plan, lambda doing: update(description=doing, advance=1, total=plan.rounds))
+    if earlier:
+        results.compare(report, earlier, tolerance)
+    return report
 
 
-def _deliver(report: "Report", save: Path | None, plot: Path | None) -> None:
-    from tqctl.bench.view import view
-
+def _deliver(report: Report, save: Path | None, plot: Path | None) -> None:
+    """Shows the report, and saves it unless a mode read wrong bytes. A run that is slower than its baseline fails."""
     printer.show(report, view)
-    if wrong := [result.mode.value for result in report.results if not result.verified]:
-        cause = f"{', '.join(dict.fromkeys(wrong))} read other bytes than were written"
-        raise Failure(cause, "Don't use these timings, and please report this.", Code.FAILED)
+    wrong_modes = dict.fromkeys(result.mode.value for result in report.results if not result.verified)
+    if wrong_modes:
+        cause = f"{', '.join(wrong_modes)} read other bytes than were written"
+        raise Failure(cause, "Don't use these timings, and please report this.")
+
     if save:
         report.save(save)
     if plot:
-        from tqctl.bench.chart import draw
+        from tqctl.bench.chart import draw  # Only this branch needs matplotlib.
 
         draw(report, plot)
-    if slower := [change for change in report.changes if change.regressed]:
+
+    slower = [change for change in report.changes if change.regressed]
+    if slower:
         worst = max(slower, key=lambda change: change.worst_percent)
         cause = f"{worst.mode.value} ({worst.placement.value}) is {worst.worst_percent:,.0f}% slower than the baseline"
-        raise Failure(cause, "If the machine was busy, run it again, or with more --repeats.", Code.FAILED)
+        raise Failure(cause, "If the machine was busy, run it again, or with more --repeats.")

@@ -1,35 +1,43 @@
+"""`tqctl checkpoint save`, `load` and `show`."""
+
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tqctl import safety, target
-from tqctl.options import Yes
+from tqctl.arguments import Yes
 from tqctl.output import printer
-
-if TYPE_CHECKING:
-    from transfer_queue.client.checkpoint import Summary
+from transfer_queue import admin as library  # as a module, so that completing an option doesn't load numpy
 
 Folder = Annotated[Path, typer.Argument(metavar="FOLDER", file_okay=False, help="A folder on this machine.")]
 
 
 @dataclass
-class Checkpoint:
+class CheckpointReport:
     folder: str
     created: str
     version: int
     rows: int
     bytes: int
-    partitions: dict[str, int]
+    partitions: dict[str, int]  # the rows in each
     metadata: dict[str, Any]
 
     @classmethod
-    def of(cls, folder: Path, summary: "Summary") -> "Checkpoint":
-        sizes = sum(summary.partitions.values()), summary.bytes
-        return cls(str(folder), summary.created, summary.version, *sizes, summary.partitions, summary.user_metadata)
+    def of(cls, folder: Path, summary: "library.Summary") -> "CheckpointReport":
+        return cls(
+            folder=str(folder),
+            created=summary.created,
+            version=summary.version,
+            rows=sum(summary.partitions.values()),
+            bytes=summary.bytes,
+            partitions=summary.partitions,
+            metadata=summary.user_metadata,
+        )
 
     @property
     def contents(self) -> str:
@@ -46,40 +54,48 @@ def save(
 
     A checkpoint that is in the folder already is replaced once the new one is whole.
     """
-    with target.admin(moves_rows=True) as admin, printer.progress("Saving", in_bytes=True) as update:
-        summary = admin.save_checkpoint(folder, progress=_reporting(update), skip_lost=skip_lost)
-    printer.show(Checkpoint.of(folder, summary), lambda saved: [f"Saved {saved.contents} to {saved.folder}."])
+    with target.connect(moves_rows=True) as admin, _progress_bar("Saving") as progress:
+        summary = admin.save_checkpoint(folder, progress=progress, skip_lost=skip_lost)
+    report = CheckpointReport.of(folder, summary)
+    printer.show(report, lambda _: [f"Saved {report.contents} to {report.folder}."])
 
 
 def load(folder: Folder, yes: Yes = False) -> None:
     """Replace the store's contents with a checkpoint's."""
-    from transfer_queue.client.checkpoint import read_summary
-
-    read_summary(folder)
-    with target.admin(moves_rows=True) as admin:
+    library.read_summary(folder)  # A folder that holds no checkpoint fails before anyone is asked.
+    with target.connect(moves_rows=True) as admin:
         before = admin.status()
-        held = printer.amount(before.rows, before.bytes)
-        safety.confirm_change(admin, f"Replace the {held} that the store holds?", yes, before.rows)
-        with printer.progress("Loading", in_bytes=True) as update:
-            summary = admin.load_checkpoint(folder, _reporting(update))
-    replaced = f", in place of {printer.count(before.rows, 'row')}" * bool(before.rows)
-    printer.show(Checkpoint.of(folder, summary), lambda loaded: [f"Loaded {loaded.contents}{replaced}."])
+        question = f"Replace the {printer.amount(before.rows, before.bytes)} that the store holds?"
+        safety.confirm_change(admin.clients(), question, yes, before.rows)
+        with _progress_bar("Loading") as progress:
+            summary = admin.load_checkpoint(folder, progress)
+    report = CheckpointReport.of(folder, summary)
+    sentence = f"Loaded {report.contents}"
+    if before.rows:
+        sentence += f", in place of {printer.count(before.rows, 'row')}"
+    printer.show(report, lambda _: [f"{sentence}."])
 
 
 def show(folder: Folder) -> None:
     """Say what a checkpoint holds. Needs no deployment."""
-    from transfer_queue.client.checkpoint import read_summary
-
-    printer.show(Checkpoint.of(folder, read_summary(folder)), _view)
+    printer.show(CheckpointReport.of(folder, library.read_summary(folder)), _view)
 
 
-def _reporting(update: Callable[..., None]) -> Callable[[int, int], None]:
-    return lambda done, total: update(completed=done, total=total)
+@contextlib.contextmanager
+def _progress_bar(doing: str) -> Iterator[Callable[[int, int], None]]:
+    with printer.progress(doing, in_bytes=True) as update:
+        yield lambda done, total: update(completed=done, total=total)
 
 
-def _view(checkpoint: Checkpoint) -> printer.Parts:
-    facts = [("folder", checkpoint.folder), ("created", checkpoint.created), ("holds", checkpoint.contents)]
-    metadata = [("metadata", json.dumps(checkpoint.metadata, ensure_ascii=False))] * bool(checkpoint.metadata)
-    yield printer.facts([*facts, ("format", f"version {checkpoint.version}"), *metadata])
-    if checkpoint.partitions:
-        yield printer.table(["partition", ">rows"], checkpoint.partitions.items())
+def _view(report: CheckpointReport) -> printer.Parts:
+    facts = {
+        "folder": report.folder,
+        "created": report.created,
+        "holds": report.contents,
+        "format": f"version {report.version}",
+    }
+    if report.metadata:
+        facts["metadata"] = json.dumps(report.metadata, ensure_ascii=False)
+    yield printer.facts(facts.items())
+    if report.partitions:
+        yield printer.table(["partition", ">rows"], report.partitions.items())

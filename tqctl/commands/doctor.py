@@ -1,26 +1,30 @@
+"""`tqctl doctor`. Each check is a function that gives a `Check`: what it found, and what to do if that is not well."""
+
+import importlib.metadata
 import resource
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+import psutil
 import typer
 
 from tqctl import target
-from tqctl.failures import Code, Failure, explain
+from tqctl.failures import Code, explain
+from tqctl.options import shared
 from tqctl.output import printer
 from transfer_queue import __version__
+from transfer_queue.admin import Admin, NoDeployment, Reach, Status, host_memory
 from transfer_queue.errors import TransferQueueError, some
 
-if TYPE_CHECKING:
-    from transfer_queue.client.admin import Admin, Reach
-    from transfer_queue.protocol.reports import Status
-
 Verdict = Literal["ok", "warning", "failed"]
-_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
+_VERDICT_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _LIBRARIES = ("ray", "torch", "tensordict", "pyzmq")
-_LEAST_FILES = 4096
-_LEAST_MEMORY = 1 << 30
+_LEAST_OPEN_FILES = 4096
+_LEAST_FREE_BYTES = 1 << 30
+_LEAST_FREE_SHARE = 0.1  # of the host's memory
+_NEARLY_FULL = 0.9  # of the bytes at which puts begin to wait
 
 
 @dataclass
@@ -32,7 +36,7 @@ class Check:
 
 
 @dataclass
-class Report:
+class Diagnosis:
     ok: bool
     checks: list[Check]
 
@@ -42,122 +46,157 @@ def doctor() -> None:
 
     Exits with 6 if a check fails. Warnings alone, such as for having no deployment, leave it 0.
     """
-    checks = [_libraries(), _clash(), _open_files(), _free_memory(), *_deployment()]
-    report = Report(all(check.verdict != "failed" for check in checks), checks)
-    printer.show(report, _view)
-    if not report.ok:
+    checks = [_libraries(), _package(), _open_files(), _free_memory(), *_deployment_checks()]
+    diagnosis = Diagnosis(all(check.verdict != "failed" for check in checks), checks)
+    printer.show(diagnosis, _view)
+    if not diagnosis.ok:
         raise typer.Exit(Code.DEGRADED)
 
 
-def _check(name: str, passes: object, finding: str, remedy: str, otherwise: Verdict = "warning") -> Check:
-    return Check(name, "ok", finding) if passes else Check(name, otherwise, finding, remedy)
+def _view(diagnosis: Diagnosis) -> printer.Parts:
+    lines: list[list[object]] = []
+    for check in diagnosis.checks:
+        lines.append([check.name, printer.text(check.verdict, _VERDICT_STYLES[check.verdict]), check.finding])
+        if check.remedy:
+            lines.append(["", "", printer.text(f"→ {check.remedy}", "bold")])
+    yield printer.table(["<check", "<verdict", "finding"], lines)
 
 
-def _installed(name: str) -> str | None:
-    import importlib.metadata
+# This host
 
-    return next((found.version for found in importlib.metadata.distributions(name=name)), None)
+
+def _installed_version(name: str) -> str | None:
+    for distribution in importlib.metadata.distributions(name=name):
+        return distribution.version
+    return None
 
 
 def _libraries() -> Check:
-    versions = {name: _installed(name) for name in _LIBRARIES}
-    finding = ", ".join(f"{name} {version or 'is missing'}" for name, version in versions.items())
-    remedy = "Install tqctl again, with its dependencies."
-    return _check("libraries", all(versions.values()), f"tqctl {__version__}, {finding}", remedy, "failed")
+    versions = {name: _installed_version(name) for name in _LIBRARIES}
+    listed = ", ".join(f"{name} {version or 'is missing'}" for name, version in versions.items())
+    finding = f"tqctl {__version__}, {listed}"
+    if all(versions.values()):
+        return Check("libraries", "ok", finding)
+    return Check("libraries", "failed", finding, "Install tqctl again, with its dependencies.")
 
 
-def _clash() -> Check:
-    version = _installed("TransferQueue")
+def _package() -> Check:
+    version = _installed_version("TransferQueue")
+    if not version:
+        return Check("package", "ok", "only tqctl provides transfer_queue")
     finding = f"TransferQueue {version} is installed too, and has the same import name"
     remedy = "Run `pip uninstall TransferQueue tqctl`, then install tqctl again: the two share files."
-    return _check(
-        "package", not version, finding if version else "only tqctl provides transfer_queue", remedy, "failed"
-    )
+    return Check("package", "failed", finding, remedy)
 
 
 def _open_files() -> Check:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    enough = limit == resource.RLIM_INFINITY or limit >= _LEAST_FILES
-    finding = "no limit" if limit == resource.RLIM_INFINITY else f"up to {limit:,} for a process"
-    return _check("open files", enough, finding, "Run `ulimit -n 65536` before Ray and your jobs start.")
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return Check("open files", "ok", "no limit")
+    finding = f"up to {limit:,} for a process"
+    if limit >= _LEAST_OPEN_FILES:
+        return Check("open files", "ok", finding)
+    return Check("open files", "warning", finding, "Run `ulimit -n 65536` before Ray and your jobs start.")
 
 
 def _free_memory() -> Check:
-    import psutil
-
-    from transfer_queue.cluster.services import host_memory
-
     total = host_memory()
     free = min(psutil.virtual_memory().available, total)
     finding = f"{printer.size(free)} of {printer.size(total)} is available here"
+    if free >= max(_LEAST_FREE_BYTES, total * _LEAST_FREE_SHARE):
+        return Check("memory", "ok", finding)
     remedy = "Free some, or lower backend.SimpleStorage.memory_per_host: Ray kills actors on a node that is full."
-    return _check("memory", free >= max(_LEAST_MEMORY, total / 10), finding, remedy)
+    return Check("memory", "warning", finding, remedy)
 
 
-def _deployment() -> Iterator[Check]:
+# The deployment
+
+
+def _deployment_checks() -> list[Check]:
     try:
-        found = target.find()
-        with target.admin(found) as admin:
-            yield from _serving(found.name, admin)
-    except (Failure, TransferQueueError) as error:
-        failure = explain(error)
-        yield Check(
-            "deployment", "warning" if isinstance(error, target.NotRunning) else "failed", str(failure), failure.hint
-        )
+        with target.connect() as admin:
+            return list(_checks_of(admin))
+    except NoDeployment as error:
+        return [Check("deployment", "warning", str(error), explain(error).hint)]
+    except TransferQueueError as error:
+        return [Check("deployment", "failed", str(error), explain(error).hint)]
 
 
-def _serving(name: str, admin: "Admin") -> Iterator[Check]:
-    status, config, reach = admin.status(), admin.config(), admin.reach()
-    finding, remedy = (
-        "; ".join(status.problems) or f"{name!r} is healthy",
-        "Read `tqctl logs`; `tqctl why` lists lost rows.",
-    )
-    yield _check("deployment", status.healthy, finding, remedy, "failed")
-    theirs = status.controller.version
+def _checks_of(admin: Admin) -> Iterator[Check]:
+    status = admin.status()
+    settings = admin.config()
+    reach = admin.reach()
+    storage = settings["backend"]["SimpleStorage"]
+    yield _health(status)
+    yield _versions(status)
+    yield _units(reach)
+    yield _shared_memory(reach, settings["client"]["transport"])
+    yield _room(status, storage["high_water"], spills=storage["ssd_offload"]["enabled"])
+    yield _refusals(status)
+
+
+def _health(status: Status) -> Check:
+    finding = "; ".join(status.problems) or f"{shared.deployment!r} is healthy"
+    if status.healthy:
+        return Check("deployment", "ok", finding)
+    return Check("deployment", "failed", finding, "Read `tqctl logs`; `tqctl why` lists lost rows.")
+
+
+def _versions(status: Status) -> Check:
+    finding = f"the controller runs {status.controller.version}, and this is {__version__}"
+    if status.controller.version == __version__:
+        return Check("versions", "ok", finding)
     remedy = "Install one release on every host, then `tqctl checkpoint save`, `down`, `up` and `checkpoint load`."
-    yield _check("versions", theirs == __version__, f"the controller runs {theirs}, and this is {__version__}", remedy)
-    yield _reachable(reach)
-    yield _shared_memory(reach, config["client"]["transport"])
-    storage = config["backend"]["SimpleStorage"]
-    yield _room(status, storage["high_water"], storage["ssd_offload"]["enabled"])
-    refused = status.controller.refused + sum(unit.refused for unit in status.units)
-    remedy = "`tqctl logs` says why: look for a client with an old token or release, or for a port scanner."
-    yield _check("refusals", not refused, f"{refused:,} connections or messages were refused", remedy)
+    return Check("versions", "warning", finding, remedy)
 
 
-def _reachable(reach: "dict[str, Reach]") -> Check:
-    if silent := [unit for unit, way in reach.items() if way.seconds is None]:
+def _units(reach: dict[str, Reach]) -> Check:
+    silent = [unit for unit, route in reach.items() if route.seconds is None]
+    if silent:
         remedy = "Let this host open TCP connections to any port of theirs, and check that they are not stopped."
         return Check("units", "failed", f"no answer here from {some(silent)}", remedy)
-    slowest = printer.duration(max((way.seconds or 0 for way in reach.values()), default=0))
-    return Check("units", "ok", f"{len(reach):,} of {len(reach):,} answer here, the slowest in {slowest}")
+    slowest = max((route.seconds or 0 for route in reach.values()), default=0)
+    finding = f"{len(reach):,} of {len(reach):,} answer here, the slowest in {printer.duration(slowest)}"
+    return Check("units", "ok", finding)
 
 
-def _shared_memory(reach: "dict[str, Reach]", transport: str) -> Check:
-    near = {unit: way.shared_memory for unit, way in reach.items() if way.same_host and way.seconds is not None}
-    if not near:
-        return Check("shared memory", "ok", "no unit is on this host, so rows come over the network")
+def _shared_memory(reach: dict[str, Reach], transport: str) -> Check:
+    name = "shared memory"
+    units_here = [unit for unit, route in reach.items() if route.same_host and route.seconds is not None]
+    if not units_here:
+        return Check(name, "ok", "no unit is on this host, so rows come over the network")
     if transport != "auto":
-        return Check(
-            "shared memory", "warning", f"off: client.transport is {transport}", "Set client.transport to auto."
-        )
-    without = [unit for unit, shares in near.items() if not shares]
-    finding = f"not in use with {some(without)}" if without else f"in use with {printer.count(len(near), 'unit')} here"
-    remedy = "Run clients in the units' network namespace." if sys.platform == "linux" else "It needs Linux."
-    return _check("shared memory", not without, finding, remedy)
+        return Check(name, "warning", f"off: client.transport is {transport}", "Set client.transport to auto.")
+    not_sharing = [unit for unit in units_here if not reach[unit].shared_memory]
+    if not not_sharing:
+        return Check(name, "ok", f"in use with {printer.count(len(units_here), 'unit')} here")
+    remedy = "It needs Linux."
+    if sys.platform == "linux":
+        remedy = "Run clients in the units' network namespace."
+    return Check(name, "warning", f"not in use with {some(not_sharing)}", remedy)
 
 
-def _room(status: "Status", high_water: float, spills: bool) -> Check:
-    used, limit = sum(unit.used for unit in status.units), sum(unit.capacity for unit in status.units) * high_water
-    finding = f"{printer.size(used)} used; new rows {'spill' if spills else 'wait'} at {printer.size(limit)}"
-    finding += f"; {printer.count(status.waiting_writers, 'put')} waiting" * bool(status.waiting_writers)
+def _room(status: Status, high_water: float, spills: bool) -> Check:
+    used = sum(unit.used for unit in status.units)
+    limit = sum(unit.capacity for unit in status.units) * high_water
+    at_the_limit = "wait"
+    if spills:
+        at_the_limit = "spill"
+    finding = f"{printer.size(used)} used; new rows {at_the_limit} at {printer.size(limit)}"
+    if status.waiting_writers:
+        finding += f"; {printer.count(status.waiting_writers, 'put')} waiting"
+
+    has_room = spills or used < _NEARLY_FULL * limit
+    if has_room and not status.waiting_writers:
+        return Check("room", "ok", finding)
     remedy = "Clear rows that are consumed, raise memory_per_host, or turn ssd_offload on."
-    return _check("room", not status.waiting_writers and (spills or used < 0.9 * limit), finding, remedy)
+    return Check("room", "warning", finding, remedy)
 
 
-def _view(report: Report) -> printer.Parts:
-    rows: list[list[object]] = []
-    for check in report.checks:
-        rows.append([check.name, printer.text(check.verdict, _STYLES[check.verdict]), check.finding])
-        rows += [["", "", printer.text(f"→ {check.remedy}", "bold")]] * bool(check.remedy)
-    yield printer.table(["<check", "<verdict", "finding"], rows)
+def _refusals(status: Status) -> Check:
+    refused = status.controller.refused + sum(unit.refused for unit in status.units)
+    finding = f"{refused:,} connections or messages were refused"
+    if not refused:
+        return Check("refusals", "ok", finding)
+    remedy = "`tqctl logs` says why: look for a client with an old token or release, or for a port scanner."
+    return Check("refusals", "warning", finding, remedy)

@@ -1,11 +1,15 @@
+"""`tqctl inspect config`, which shows settings."""
+
 import json
 from typing import Annotated, Any
 
 import typer
 
 from tqctl import target
-from tqctl.options import Watch
+from tqctl.arguments import Watch
 from tqctl.output import printer
+from tqctl.output.settings import flattened
+from tqctl.output.watching import show_or_watch
 
 
 def config(
@@ -14,24 +18,18 @@ def config(
 ) -> None:
     """Show the settings that the deployment started with."""
     if defaults:
-        from transfer_queue.config import published, resolve
+        from transfer_queue.admin import default_settings  # Only this branch needs OmegaConf.
 
-        printer.show(published(resolve()), _view)
+        printer.show(default_settings(), _view)
         return
-    with target.admin() as admin:
-        printer.present(admin.config, _view, watch)
-
-
-def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By the dotted names that `up` takes."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= flattened(value, f"{prefix}{key}.") if value and isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+    with target.connect() as admin:
+        show_or_watch(admin.config, _view, watch)
 
 
 def _view(settings: dict[str, Any]) -> printer.Parts:
-    rows = flattened(settings).items()
-    yield printer.table(
-        ["setting", "value"], ([k, v if isinstance(v, str) else json.dumps(v, default=str)] for k, v in rows)
-    )
+    rows = []
+    for name, value in flattened(settings).items():
+        if not isinstance(value, str):
+            value = json.dumps(value, default=str)
+        rows.append([name, value])
+    yield printer.table(["setting", "value"], rows)

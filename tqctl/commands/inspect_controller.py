@@ -1,53 +1,60 @@
+"""`tqctl inspect controller`, which shows the controller's process, counters and latencies."""
+
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tqctl import target
-from tqctl.options import Watch
+from tqctl.arguments import Watch
 from tqctl.output import latency, printer
-
-if TYPE_CHECKING:
-    from transfer_queue.protocol.reports import ControllerStatus, Status
+from tqctl.output.watching import show_or_watch
+from transfer_queue.admin import ControllerStatus, Status, join_address
 
 
 @dataclass
-class Controller:
-    controller: "ControllerStatus"
+class ControllerReport:
+    controller: ControllerStatus
     counters: dict[str, int]
     latency: dict[str, latency.Percentiles]
 
 
 def controller(watch: Watch = False) -> None:
     """Show the controller, and what it has served since it started."""
-    with target.admin() as admin:
-        printer.present(lambda: _controller(admin.status()), _view, watch)
+    with target.connect() as admin:
+        show_or_watch(lambda: _report(admin.status()), _view, watch)
 
 
-def _controller(status: "Status") -> Controller:
-    percentiles = {call: latency.percentiles(seen.counts) for call, seen in status.latency.items()}
-    return Controller(status.controller, status.counters, percentiles)
+def _report(status: Status) -> ControllerReport:
+    percentiles = {call: latency.percentiles(histogram.counts) for call, histogram in status.latency.items()}
+    return ControllerReport(status.controller, status.counters, percentiles)
 
 
-def _view(result: Controller) -> printer.Parts:
-    from transfer_queue.protocol.endpoint import join_address
+def _view(report: ControllerReport) -> printer.Parts:
+    yield printer.facts(_facts(report.controller).items())
 
-    one = result.controller
-    yield printer.facts(
-        {
-            "address": join_address(one.host, one.port),
-            "pid": str(one.pid),
-            "version": one.version,
-            "up for": printer.duration(one.uptime),
-            "clients": one.clients,
-            "waiting calls": one.parked,
-            "refused": one.refused,
-            "memory": f"about {printer.size(one.memory)} of {printer.size(one.max_memory or 0)}",
-            "journal": printer.size(one.journal_bytes),
-            "metrics": f"http://{one.metrics_endpoint}/metrics" if one.metrics_endpoint else "off",
-        }.items()
-    )
-    counts = result.counters.items()
-    rows = [[name.replace("_", " "), printer.size(n) if name.startswith("bytes") else n] for name, n in counts]
-    yield printer.table(["since it started", ">"], rows)
-    yield printer.table(
-        ["call", ">count", ">p50", ">p99"], ([c, p.calls, *p.cells()] for c, p in result.latency.items())
-    )
+    counters = []
+    for name, number in report.counters.items():
+        shown: object = number
+        if name.startswith("bytes"):
+            shown = printer.size(number)
+        counters.append([name.replace("_", " "), shown])
+    yield printer.table(["since it started", ">"], counters)
+
+    calls = [[call, percentiles.calls, *percentiles.for_table()] for call, percentiles in report.latency.items()]
+    yield printer.table(["call", ">count", ">p50", ">p99"], calls)
+
+
+def _facts(status: ControllerStatus) -> dict[str, object]:
+    metrics = "off"
+    if status.metrics_endpoint:
+        metrics = f"http://{status.metrics_endpoint}/metrics"
+    return {
+        "address": join_address(status.host, status.port),
+        "pid": str(status.pid),
+        "version": status.version,
+        "up for": printer.duration(status.uptime),
+        "clients": status.clients,
+        "waiting calls": status.parked,
+        "refused": status.refused,
+        "memory": f"about {printer.size(status.memory)} of {printer.size(status.max_memory or 0)}",
+        "journal": printer.size(status.journal_bytes),
+        "metrics": metrics,
+    }

@@ -1,29 +1,31 @@
+"""`tqctl inspect sample`, which shows one row."""
+
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from tqctl import formats, target
-from tqctl.commands.get import block
-from tqctl.options import AllowPickle, Output, Partition, Watch, shared
-from tqctl.output import printer
+from tqctl import target
+from tqctl.arguments import AllowPickle, Partition, Watch
+from tqctl.options import shared
+from tqctl.output import printer, rows
+from tqctl.output.watching import show_or_watch
+from transfer_queue.admin import Admin, SampleStatus
 from transfer_queue.errors import StorageKeyNotFoundError
 
-if TYPE_CHECKING:
-    from transfer_queue.client.admin import Admin
-    from transfer_queue.protocol.reports import SampleStatus
+_ROW_ID = re.compile(r"#([0-9]{1,18})")  # A longer number might not fit in a row id's 64 bits.
 
 
 @dataclass
-class Sample:
+class RowReport:
     partition: str
     id: int
     key: str | None
     age: float
     lost: bool
     tag: Any
-    fields: dict[str, Any]  # in a table, the start of each value
+    fields: dict[str, Any]  # for a table, only the start of each value
     tasks: dict[str, str]
 
 
@@ -34,38 +36,65 @@ def sample(
     allow_pickle: AllowPickle = False,
 ) -> None:
     """Show one row's fields and tag, and who has consumed it."""
-    with target.admin(allow_pickle=allow_pickle) as admin:
-        printer.present(lambda: _fetch(admin, partition, key, allow_pickle), _view, watch)
+    with target.connect(allow_pickle=allow_pickle) as admin:
+        show_or_watch(lambda: _report(admin, partition, key, allow_pickle), _view, watch)
 
 
-def _look_up(admin: "Admin", partition: str, key: str) -> "SampleStatus":
+def _look_up(admin: Admin, partition: str, key: str) -> SampleStatus:
+    """A key may itself look like '#7', so it is tried as a key first."""
     try:
         return admin.sample(partition, key)
     except StorageKeyNotFoundError:
-        if not re.fullmatch(r"#[0-9]{1,18}", key):
+        row_id = _ROW_ID.fullmatch(key)
+        if row_id is None:
             raise
-        return admin.sample(partition, int(key[1:]))
+        return admin.sample(partition, int(row_id[1]))
 
 
-def _fetch(admin: "Admin", partition: str, key: str, allow_pickle: bool) -> Sample:
-    from tqctl.output import preview
-    from transfer_queue.codec.batch import Batch
-
+def _report(admin: Admin, partition: str, key: str, allow_pickle: bool) -> RowReport:
     status = _look_up(admin, partition, key)
-    batch = Batch(1, {}, None, [status.tag]) if status.lost else next(admin.read(partition, status.id).batches)
-    if shared.output is Output.json:
-        row = formats.json_rows(batch, allow_pickle)[0]
+    tag, fields = _tag_and_fields(admin, partition, status, allow_pickle)
+    return RowReport(
+        partition=partition,
+        id=status.id,
+        key=status.key,
+        age=status.age,
+        lost=status.lost,
+        tag=tag,
+        fields=fields,
+        tasks=status.tasks,
+    )
+
+
+def _tag_and_fields(
+    admin: Admin, partition: str, status: SampleStatus, allow_pickle: bool
+) -> tuple[Any, dict[str, Any]]:
+    """Reads the row, and gives it whole for JSON, or as short texts for a table."""
+    # These need numpy, which completing the partition's name must not wait for.
+    from tqctl.formats import json_rows
+    from tqctl.output.preview import previews
+    from transfer_queue.admin import Batch
+
+    if status.lost:
+        batch = Batch(size=1, columns={}, tags=[status.tag])
     else:
-        row = vars(preview.previews(batch, allow_pickle)[0])
-    return Sample(partition, status.id, status.key, status.age, status.lost, row["tag"], row["fields"], status.tasks)
+        batch = next(admin.read(partition, status.id).batches)
+    if shared.wants_json:
+        whole = json_rows(batch, allow_pickle)[0]
+        return whole["tag"], whole["fields"]
+    preview = previews(batch, allow_pickle)[0]
+    return preview.tag, preview.fields
 
 
-def _view(sample: Sample) -> printer.Parts:
-    from tqctl.output.preview import Row
-
-    name = f"#{sample.id}" if sample.key is None else f"{sample.key!r} (#{sample.id})"
-    yield printer.text(f"{name} in {sample.partition!r}, put {printer.duration(sample.age)} ago", "bold")
-    if sample.lost:
+def _view(report: RowReport) -> printer.Parts:
+    name = f"#{report.id}"
+    if report.key is not None:
+        name = f"{report.key!r} ({name})"
+    yield printer.text(f"{name} in {report.partition!r}, put {printer.duration(report.age)} ago", "bold")
+    if report.lost:
         yield printer.text("Its fields were lost with a unit.", "red")
-    yield block(Row(None, sample.tag, sample.fields))
-    yield printer.table(["task", "state"], sample.tasks.items()) if sample.tasks else "No task has asked for it."
+    yield rows.block(rows.RowPreview(None, report.tag, report.fields))
+    if report.tasks:
+        yield printer.table(["task", "state"], report.tasks.items())
+    else:
+        yield "No task has asked for it."

@@ -1,17 +1,21 @@
-import contextlib
+"""`tqctl ls`, which lists the deployments."""
+
 from dataclasses import dataclass
 
-from tqctl import target
 from tqctl.options import shared
 from tqctl.output import printer
+from transfer_queue.admin import Location, Status, list_deployments
 from transfer_queue.errors import TransferQueueError
+
+_ANSWER_SECONDS = 3.0  # for each deployment, so that a silent one doesn't hold up the list for long
+_STATE_STYLES = {"healthy": "green", "degraded": "red", "unreachable": "red"}
 
 
 @dataclass
-class Listed:
+class ListedDeployment:
     name: str
     ray_address: str
-    state: str  # healthy, degraded or unreachable
+    state: str  # one of _STATE_STYLES
     units: int | None = None
     partitions: int | None = None
     rows: int | None = None
@@ -19,8 +23,8 @@ class Listed:
 
 
 @dataclass
-class Listing:
-    deployments: list[Listed]
+class DeploymentList:
+    deployments: list[ListedDeployment]
 
 
 def ls() -> None:
@@ -28,48 +32,49 @@ def ls() -> None:
 
     These are the ones that `up` started, and any others on the given Ray cluster or on those that run here.
     """
-    from transfer_queue.cluster import discovery
-
-    given = shared.ray_address
-    found = [
-        target.Target(record.name, record.controller, record.ray_address)
-        for record in discovery.all_records()
-        if given is None or target.same_address(given, record.ray_address)
-    ]
-    if found and shared.ray_url:
+    locations = list_deployments(shared.ray)
+    if shared.ray.url:
         printer.say("RAY_ADDRESS is a URL, so no Ray cluster was searched.", "yellow")
-        addresses = []
-    else:
-        addresses = target.ray_addresses()
-    for address in addresses:
-        with target.unless_named(), target.joined(address):
-            for name in discovery.names_on_ray():
-                with contextlib.suppress(TransferQueueError):
-                    controller = discovery.find_on_ray(name, timeout=3.0)
-                    if controller and controller.token not in [known.controller.token for known in found]:
-                        found.append(target.Target(name, controller, address))
-    printer.show(Listing(list(map(_describe, found))), _view)
+    printer.show(DeploymentList([_describe(location) for location in locations]), _view)
 
 
-def _describe(found: target.Target) -> Listed:
-    from transfer_queue.client.admin import Admin
-    from transfer_queue.cluster import discovery
+def _describe(location: Location) -> ListedDeployment:
+    status = _status_of(location)
+    if status is None:
+        return ListedDeployment(location.name, location.ray_address, "unreachable")
+    state = "degraded"
+    if status.healthy:
+        state = "healthy"
+    return ListedDeployment(
+        location.name,
+        location.ray_address,
+        state,
+        units=len(status.units),
+        partitions=status.partitions,
+        rows=status.rows,
+        bytes=status.bytes,
+    )
 
-    with contextlib.suppress(TransferQueueError), contextlib.closing(Admin(found.controller, timeout=3.0)) as admin:
-        if discovery.answers(found.controller):
-            status = admin.status()
-            sizes = len(status.units), status.partitions, status.rows, status.bytes
-            return Listed(found.name, found.ray_address, "healthy" if status.healthy else "degraded", *sizes)
-    return Listed(found.name, found.ray_address, "unreachable")
+
+def _status_of(location: Location) -> Status | None:
+    try:
+        if not location.answers():
+            return None
+        with location.connect(timeout=_ANSWER_SECONDS) as admin:
+            return admin.status()
+    except TransferQueueError:
+        return None
 
 
-def _view(listing: Listing) -> printer.Parts:
-    if not listing.deployments:
+def _view(result: DeploymentList) -> printer.Parts:
+    if not result.deployments:
         yield "No deployment is running. Start one with `tqctl up`."
         return
     rows = []
-    for one in listing.deployments:
-        state = printer.text(one.state, "green" if one.state == "healthy" else "red")
-        size = None if one.bytes is None else printer.size(one.bytes)
-        rows.append([one.name, state, one.ray_address, one.units, one.partitions, one.rows, size])
+    for listed in result.deployments:
+        state = printer.text(listed.state, _STATE_STYLES[listed.state])
+        size = None
+        if listed.bytes is not None:
+            size = printer.size(listed.bytes)
+        rows.append([listed.name, state, listed.ray_address, listed.units, listed.partitions, listed.rows, size])
     yield printer.table(["name", "state", "Ray", ">units", ">partitions", ">rows", ">bytes"], rows)

@@ -1,3 +1,8 @@
+"""`tqctl put`, which loads files or made-up rows.
+
+Both need numpy, which completing the partition's name must not wait for, so each branch imports what it uses.
+"""
+
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,27 +12,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tqctl import target
+from tqctl.arguments import Partition
 from tqctl.failures import Code, Failure
-from tqctl.options import Partition
 from tqctl.output import printer
 
 if TYPE_CHECKING:
-    from tqctl.formats.reading import Load
-    from transfer_queue.codec.batch import Batch
-
+    from transfer_queue.admin import Batch
 
 _TYPES = ("text", "int", "float", "json")
+_STDIN = "-"
 
 
 @dataclass
-class Stored:
+class PutResult:
     partition: str
     rows: int
     bytes: int
 
 
 @dataclass
-class Loaded(Stored):
+class FilePutResult(PutResult):
     columns: dict[str, str]  # the type that each column of the files got
 
 
@@ -55,34 +59,26 @@ def put(
     if not synthetic:
         _refuse_file_as_partition(partition)
     if bool(paths) == bool(synthetic):
-        raise Failure(
-            "give either files or --synthetic ROWS", "For example: tqctl put train prompts.parquet", Code.USAGE
-        )
-    if (synthetic and (key_column or column_types)) or (paths and seed is not None):
+        hint = "For example: tqctl put train prompts.parquet"
+        raise Failure("give either files or --synthetic ROWS", hint, Code.USAGE)
+    has_stray_option = seed is not None
+    if synthetic:
+        has_stray_option = bool(key_column or column_types)
+    if has_stray_option:
         raise Failure("--key-column and --type go with files, and --seed with --synthetic", "Leave it out.", Code.USAGE)
-    types = _parse_types(column_types or [])
 
-    with target.admin(moves_rows=True) as admin, printer.progress("Loading", in_bytes=bool(paths)) as update:
-        load = None
-        if synthetic:
-            amount = admin.put_batches(_made_up(synthetic, seed, update), partition)
-        else:
-            load = _read(paths or [], key_column, types, update)
-            amount = admin.put_batches(load, partition)
-    if load is None:
-        printer.show(Stored(partition, amount.rows, amount.bytes), _view)
+    if synthetic:
+        _put_synthetic(partition, synthetic, seed)
     else:
-        printer.show(Loaded(partition, amount.rows, amount.bytes, load.types), _view)
-        for note in load.notes.values():
-            printer.say(note, "yellow")
+        _put_files(partition, paths or [], key_column, _parse_types(column_types or []))
 
 
 def _refuse_file_as_partition(partition: str) -> None:
     """After `tqctl put shards/*.parquet`, the first shard would name the partition, and its rows would be missing."""
-    from tqctl import formats
+    from tqctl.formats import has_known_extension
 
-    looks_like_a_path = os.sep in partition or formats.has_known_extension(Path(partition))
-    if partition == "-" or (looks_like_a_path and os.path.isfile(partition)):
+    looks_like_a_path = os.sep in partition or has_known_extension(Path(partition))
+    if partition == _STDIN or (looks_like_a_path and os.path.isfile(partition)):
         hint = f"Name the partition first: tqctl put PARTITION {partition}"
         raise Failure(f"the partition is missing: {partition!r} is a file to load", hint, Code.USAGE)
 
@@ -99,23 +95,36 @@ def _parse_types(options: list[str]) -> dict[str, str]:
     return types
 
 
-def _made_up(rows: int, seed: int | None, update: Callable[..., None]) -> "Iterator[Batch]":
+def _put_synthetic(partition: str, rows: int, seed: int | None) -> None:
     from tqctl.synthetic import rollouts
 
-    for batch in rollouts(rows, seed):
+    with target.connect(moves_rows=True) as admin, printer.progress("Loading") as update:
+        amount = admin.put_batches(_with_progress(rollouts(rows, seed), rows, update), partition)
+    printer.show(PutResult(partition, amount.rows, amount.bytes), _view)
+
+
+def _with_progress(batches: "Iterator[Batch]", rows: int, update: Callable[..., None]) -> "Iterator[Batch]":
+    for batch in batches:
         yield batch
         update(total=rows, advance=batch.size)
 
 
-def _read(paths: list[str], key_column: str | None, types: dict[str, str], update: Callable[..., None]) -> "Load":
+def _put_files(partition: str, paths: list[str], key_column: str | None, types: dict[str, str]) -> None:
     from tqctl import formats
 
-    total = sum(os.path.getsize(path) for path in paths if path != "-")  # a missing file fails before any is read
-    update(total=None if "-" in paths else total)
-    return formats.read(paths, key_column, lambda done: update(advance=done), types)
+    with target.connect(moves_rows=True) as admin, printer.progress("Loading", in_bytes=True) as update:
+        # This also makes a missing file fail before any is read.
+        total_bytes = sum(os.path.getsize(path) for path in paths if path != _STDIN)
+        if _STDIN not in paths:
+            update(total=total_bytes)
+        batches = formats.read(paths, key_column, lambda done: update(advance=done), types)
+        amount = admin.put_batches(batches, partition)
+    printer.show(FilePutResult(partition, amount.rows, amount.bytes, batches.types), _view)
+    for note in batches.notes.values():
+        printer.say(note, "yellow")
 
 
-def _view(result: Stored) -> printer.Parts:
+def _view(result: PutResult) -> printer.Parts:
     yield f"Put {printer.amount(result.rows, result.bytes)} into {result.partition!r}."
-    if isinstance(result, Loaded) and result.columns:
+    if isinstance(result, FilePutResult) and result.columns:
         yield printer.table(["column", "type"], result.columns.items())

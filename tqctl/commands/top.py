@@ -1,22 +1,24 @@
+"""`tqctl top`, a live view of the rates at which the controller's totals grow."""
+
 import heapq
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tqctl import target
-from tqctl.commands.inspect_units import state_of
-from tqctl.commands.status import headline, warnings
-from tqctl.output import latency, printer
+from tqctl.output import health, latency, printer, watching
+from transfer_queue.admin import Admin, Status, UnitStatus
 
-if TYPE_CHECKING:
-    from transfer_queue.client.admin import Admin
-    from transfer_queue.protocol.reports import Status
-
-_HISTORY = 20
+_FRAMES_OF_HISTORY = 20
 _MOST_BACKLOGS = 100
+_FIRST_READING_SECONDS = 0.5
+_FIXED_LINES = 15  # of a frame: the headline, the rates, the other tables' headers and the blank lines
+_LEAST_LISTED_LINES = 4  # for units and backlogs together, however low the terminal is
+_WIDEST_PARTITION = 32
+_WIDEST_TASK = 24
 
 
 @dataclass
@@ -27,8 +29,8 @@ class Backlog:
 
 
 @dataclass
-class Frame:
-    status: "Status"
+class TopFrame:
+    status: Status
     per_second: dict[str, float]  # since the frame before
     history: dict[str, list[float]]
     latency: dict[str, latency.Percentiles]
@@ -43,72 +45,104 @@ def top(
 
     Press q to leave. In a pipe, frames follow each other.
     """
-    with target.admin() as admin:
-        meter = _Meter(admin)
-        time.sleep(min(interval, 0.5))  # a rate needs two readings
-        printer.watch(meter.read, _view, interval, frames)
+    with target.connect() as admin:
+        meter = _RateMeter(admin)
+        time.sleep(min(interval, _FIRST_READING_SECONDS))  # A rate needs two readings.
+        watching.watch(meter.read, _view, interval, frames)
 
 
-class _Meter:
-    def __init__(self, admin: "Admin") -> None:
-        self._admin, self._last, self._then = admin, admin.status(), time.monotonic()
-        self._history: deque[dict[str, float]] = deque(maxlen=_HISTORY)
+class _RateMeter:
+    """Makes each frame from the difference between two readings of the status."""
 
-    def read(self) -> Frame:
-        last, status, now = self._last, self._admin.status(), time.monotonic()
-        # A controller that has restarted counts from zero.
-        rates = {name: max(0, n - last.counters[name]) / (now - self._then) for name, n in status.counters.items()}
-        percentiles = {
-            call: latency.percentiles([max(0, new - old) for new, old in zip(seen.counts, last.latency[call].counts)])
-            for call, seen in status.latency.items()
-        }
-        self._last, self._then = status, now
-        self._history.append(rates)
-        history = {name: [past[name] for past in self._history] for name in rates}
-        backlogs = (Backlog(p.partition, *backlog) for p in self._admin.partitions() for backlog in p.backlog.items())
-        longest = heapq.nlargest(
-            _MOST_BACKLOGS, (backlog for backlog in backlogs if backlog.rows), key=lambda backlog: backlog.rows
-        )
-        return Frame(status, rates, history, percentiles, longest)
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
+        self._last = admin.status()
+        self._last_time = time.monotonic()
+        self._past_rates: deque[dict[str, float]] = deque(maxlen=_FRAMES_OF_HISTORY)
+
+    def read(self) -> TopFrame:
+        status = self._admin.status()
+        now = time.monotonic()
+
+        rates = {}
+        for name, total in status.counters.items():
+            rates[name] = _growth(self._last.counters[name], total) / (now - self._last_time)
+        percentiles = {}
+        for call, histogram in status.latency.items():
+            recent_counts = list(map(_growth, self._last.latency[call].counts, histogram.counts))
+            percentiles[call] = latency.percentiles(recent_counts)
+
+        self._last = status
+        self._last_time = now
+        self._past_rates.append(rates)
+        history = {}
+        for name in rates:
+            history[name] = [past[name] for past in self._past_rates]
+        return TopFrame(status, rates, history, percentiles, self._longest_backlogs())
+
+    def _longest_backlogs(self) -> list[Backlog]:
+        backlogs = []
+        for summary in self._admin.partitions():
+            for task, rows in summary.backlog.items():
+                if rows:
+                    backlogs.append(Backlog(summary.partition, task, rows))
+        return heapq.nlargest(_MOST_BACKLOGS, backlogs, key=lambda backlog: backlog.rows)
 
 
-def _view(frame: Frame) -> printer.Parts:
-    status, notes = frame.status, warnings(frame.status)
-    yield printer.lines([headline(status), *[printer.facts(notes)] * bool(notes)])
-    yield printer.table(
-        ["<", ">rows/s", ">bytes/s", ">p50", ">p99", "<trend"],
-        [_rate(frame, "put", "put"), _rate(frame, "taken"), _rate(frame, "read", "get"), _rate(frame, "cleared")],
-    )
-    room = max(4, printer.console().height - 15 - len(notes))
-    units = sorted(status.units, key=lambda unit: (unit.alive, -unit.used))[
-        : max(room // 2, room - len(frame.backlogs))
+def _growth(before: int, after: int) -> int:
+    """It is never negative, although a controller that has restarted counts from zero again."""
+    return max(0, after - before)
+
+
+def _view(frame: TopFrame) -> printer.Parts:
+    warnings = health.warnings(frame.status)
+    if warnings:
+        yield printer.lines([health.headline(frame.status), printer.facts(warnings)])
+    else:
+        yield health.headline(frame.status)
+
+    rates = [
+        _rate_line(frame, "put", call="put"),
+        _rate_line(frame, "taken"),
+        _rate_line(frame, "read", call="get"),
+        _rate_line(frame, "cleared"),
     ]
-    yield printer.table(
-        [_of("unit", len(units), len(status.units)), "host", "state", ">used", ">spilled", "<memory"],
-        (
-            [
-                u.id,
-                u.host,
-                state_of(u),
-                printer.size(u.used),
-                printer.size(u.spilled),
-                printer.gauge(u.used, u.capacity),
-            ]
-            for u in sorted(units, key=lambda unit: (len(unit.id), unit.id))
-        ),
-    )
-    if backlogs := frame.backlogs[: room - len(units)]:
-        rows = ([printer.cut(b.partition, 32), printer.cut(b.task, 24), b.rows] for b in backlogs)
-        yield printer.table(["partition", "task", ">backlog"], rows)
+    yield printer.table(["<", ">rows/s", ">bytes/s", ">p50", ">p99", "<trend"], rates)
+
+    # Units and backlogs share the lines that are left. The units get half, and any that the backlogs don't need.
+    free_lines = max(_LEAST_LISTED_LINES, printer.console().height - _FIXED_LINES - len(warnings))
+    units = _units_to_show(frame.status.units, max(free_lines // 2, free_lines - len(frame.backlogs)))
+    header = "unit"
+    if len(units) < len(frame.status.units):
+        header += f" ({len(units)} of {len(frame.status.units)})"
+    yield printer.table([header, "host", "state", ">used", ">spilled", "<memory"], map(_unit_line, units))
+
+    backlogs = frame.backlogs[: free_lines - len(units)]
+    if backlogs:
+        yield printer.table(["partition", "task", ">backlog"], map(_backlog_line, backlogs))
 
 
-def _of(noun: str, shown: int, total: int) -> str:
-    return noun if shown == total else f"{noun} ({shown} of {total})"
+def _units_to_show(units: list[UnitStatus], most: int) -> list[UnitStatus]:
+    """Chooses the silent units and then the fullest, and orders them by number, with unit-9 before unit-10."""
+    worst_first = sorted(units, key=lambda unit: (unit.alive, -unit.used))
+    return sorted(worst_first[:most], key=lambda unit: (len(unit.id), unit.id))
 
 
-def _rate(frame: Frame, what: str, call: str | None = None) -> list[object]:
-    rows = f"{frame.per_second[f'rows_{what}']:>9,.0f}"
-    moved = (
-        [f"{printer.size(frame.per_second[f'bytes_{what}']):>10}", *frame.latency[call].cells()] if call else [""] * 3
-    )
-    return [what, rows, *moved, printer.sparkline(frame.history[f"rows_{what}"])]
+def _rate_line(frame: TopFrame, event: str, call: str | None = None) -> list[object]:
+    """Only an event that has a `call` moves bytes and has a latency. The padding keeps the columns from jumping."""
+    rows_per_second = frame.per_second[f"rows_{event}"]
+    bytes_and_latency: list[str | None] = ["", "", ""]
+    if call:
+        bytes_per_second = printer.size(frame.per_second[f"bytes_{event}"])
+        bytes_and_latency = [f"{bytes_per_second:>10}", *frame.latency[call].for_table()]
+    trend = printer.sparkline(frame.history[f"rows_{event}"])
+    return [event, f"{rows_per_second:>9,.0f}", *bytes_and_latency, trend]
+
+
+def _unit_line(unit: UnitStatus) -> list[object]:
+    memory = printer.gauge(unit.used, unit.capacity)
+    return [unit.id, unit.host, health.state_of(unit), printer.size(unit.used), printer.size(unit.spilled), memory]
+
+
+def _backlog_line(backlog: Backlog) -> list[object]:
+    return [printer.cut(backlog.partition, _WIDEST_PARTITION), printer.cut(backlog.task, _WIDEST_TASK), backlog.rows]

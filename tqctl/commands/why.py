@@ -1,12 +1,12 @@
+"""`tqctl why`, which explains the calls that wait. The controller finds the causes, and this adds the remedies."""
+
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tqctl import target
-from tqctl.options import AnyPartition, Watch
+from tqctl.arguments import AnyPartition, Watch
 from tqctl.output import printer
-
-if TYPE_CHECKING:
-    from transfer_queue.protocol.reports import Stall
+from tqctl.output.watching import show_or_watch
+from transfer_queue.admin import MOST_STALLS, Stall
 
 _REMEDIES = {
     "missing_field": "Look at the stage that writes that field.",
@@ -23,32 +23,39 @@ _REMEDIES = {
 
 
 @dataclass
-class Why:
-    stalls: "list[Stall]"
+class StallList:
+    stalls: list[Stall]
 
 
 def why(partition: AnyPartition = None, watch: Watch = False) -> None:
     """Say who is waiting, for how long, and for what."""
-    with target.admin() as admin:
-        printer.present(lambda: Why(admin.why(partition)), _view, watch)
+    with target.connect() as admin:
+        show_or_watch(lambda: StallList(admin.why(partition)), _view, watch)
 
 
-def _view(result: Why) -> printer.Parts:
-    from transfer_queue.protocol.reports import MOST_STALLS
-
+def _view(result: StallList) -> printer.Parts:
     if not result.stalls:
         yield "Nobody is waiting."
-    for stall in sorted(result.stalls, key=lambda stall: -stall.waited):
+    for stall in sorted(result.stalls, key=lambda stall: stall.waited, reverse=True):
         yield printer.lines([printer.text(stall.sentence, "bold"), printer.facts(_details(stall), indent=2)])
     if len(result.stalls) >= MOST_STALLS:
         yield "There may be more: name a partition."
 
 
-def _details(stall: "Stall") -> list[tuple[str, object]]:
-    others = f" and {stall.callers - 1:,} more" * (stall.callers > 1)
-    who = f"{stall.client}{others}, for {printer.duration(stall.waited)}" if stall.callers else "nobody right now"
-    details: list[tuple[str, object]] = [("waiting", who)]
+def _details(stall: Stall) -> list[tuple[str, str]]:
+    details = [("waiting", _who_waits(stall))]
     for cause in stall.causes:
-        examples = f"Such as {', '.join(cause.examples)}. " * bool(cause.examples)
-        details.append((cause.kind.replace("_", " "), examples + _REMEDIES.get(cause.kind, "")))
+        advice = _REMEDIES.get(cause.kind, "")
+        if cause.examples:
+            advice = f"Such as {', '.join(cause.examples)}. {advice}"
+        details.append((cause.kind.replace("_", " "), advice))
     return details
+
+
+def _who_waits(stall: Stall) -> str:
+    if not stall.callers:
+        return "nobody right now"
+    who = str(stall.client)
+    if stall.callers > 1:
+        who += f" and {stall.callers - 1:,} more"
+    return f"{who}, for {printer.duration(stall.waited)}"

@@ -1,127 +1,116 @@
-"""All output. Results go to standard output, as tables or JSON; messages and progress go to standard error.
+"""All output. Results go to standard output, as tables or JSON. Messages and progress go to standard error.
 
 A string is only ever text: nothing in it is read as markup, and characters that a terminal would obey are spelled out.
+Rich is slow to import, and neither `--help` nor JSON needs it, so each function here imports the part that it uses.
 """
 
 import contextlib
 import functools
-import itertools
 import json
 import os
-import select
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from tqctl.options import Output, shared
+import typer
+
+from tqctl.options import shared
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
+    from rich.progress import ProgressColumn
     from rich.table import Table
     from rich.text import Text
 
 T = TypeVar("T")
 Parts = Iterable["RenderableType"]  # what a view gives; a blank line goes between them
 
+COLUMN_GAP = 2
+WIDEST_LABEL = 40
+
 _STDOUT = sys.stdout  # as it is before a connection to Ray diverts it
-_LEVELS = "▁▂▃▄▅▆▇█"
+_WIDTH_IN_A_PIPE = 80
+_BAR_WIDTH = 20
+_LEFT = "<"
+_RIGHT = ">"
+_SPARK_LEVELS = "▁▂▃▄▅▆▇█"
+_SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_TIME_UNITS = {"d": 24 * 60 * 60, "h": 60 * 60, "min": 60}
+
+
+# Printing
 
 
 @functools.cache
 def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
-    on_terminal = (sys.stderr if stderr else _STDOUT).isatty()
-    file, width = None if stderr else _STDOUT, None if on_terminal else 80
+    if stderr:
+        file = None  # Rich then looks up `sys.stderr` each time, and so follows it while Ray's messages are hidden.
+        on_terminal = sys.stderr.isatty()
+    else:
+        file = _STDOUT
+        on_terminal = _STDOUT.isatty()
+    width = None
+    if not on_terminal:
+        width = _WIDTH_IN_A_PIPE
     return Console(
         file=file, stderr=stderr, force_terminal=on_terminal, width=width, markup=False, emoji=False, highlight=False
     )
 
 
+def is_terminal() -> bool:
+    return _STDOUT.isatty()
+
+
 def show(result: T, view: Callable[[T], Parts]) -> None:
     """Prints a result (dataclasses, structs and plain values) as JSON, or else as its view draws it."""
-    if shared.output is Output.json:
-        _write(as_json(result, indent=2 if _STDOUT.isatty() else None) + "\n")
-    else:
-        with console().capture() as page:
-            console().print(_page(view(result)), crop=False)
-        _write("\n".join(map(str.rstrip, page.get().split("\n"))))
+    if shared.wants_json:
+        write(_as_json(result) + "\n")
+        return
+    with console().capture() as capture:
+        console().print(page(view(result)), crop=False)
+    write("\n".join(line.rstrip() for line in capture.get().split("\n")))
 
 
 def stream_json(name: str, items: Iterable[object]) -> None:
     """Prints `{name: [items]}`, an item on each line, without holding them all."""
-    _STDOUT.write(f"{{{json.dumps(name)}: [")
-    for number, item in enumerate(items):
-        _STDOUT.write(f"{',' * bool(number)}\n{json.dumps(item)}")
-    _write("\n]}\n")
+    _STDOUT.write("{" + json.dumps(name) + ": [")
+    separator = "\n"
+    for item in items:
+        _STDOUT.write(separator + json.dumps(item))
+        separator = ",\n"
+    write("\n]}\n")
 
 
-def present(fetch: Callable[[], T], view: Callable[[T], Parts], watching: bool) -> T:
-    """Shows a result once, or watches it. Gives the last one."""
-    if watching:
-        return watch(fetch, view)
-    show(result := fetch(), view)
-    return result
-
-
-def watch(fetch: Callable[[], T], view: Callable[[T], Parts], interval: float = 1.0, frames: int | None = None) -> T:
-    """Redraws a terminal until q is pressed. In a pipe, or for a number of frames, each follows the one before."""
-    if frames is None and shared.output is Output.table and _STDOUT.isatty():
-        return _watch_screen(fetch, view, interval)
-    for frame in itertools.count(1):
-        show(result := fetch(), view)
-        if frame == frames:
-            break
-        _write("\n" * (shared.output is Output.table))
-        time.sleep(interval)
-    return result
-
-
-def _watch_screen(fetch: Callable[[], T], view: Callable[[T], Parts], interval: float) -> T:
-    from rich.live import Live
-
-    result = fetch()
-    with _keyboard() as keyboard, Live(console=console(), screen=True, auto_refresh=False) as live:
-        while True:
-            live.update(_page(view(result)), refresh=True)
-            if select.select(keyboard, [], [], interval)[0] and os.read(keyboard[0], 64)[:1] in b"qQ":
-                return result
-            result = fetch()
-
-
-@contextlib.contextmanager
-def _keyboard() -> Iterator[list[int]]:
-    """The descriptor from which single keys can be read, if there is one."""
-    import termios
-    import tty
-
-    if not os.isatty(0):
-        yield []
-        return
-    before = termios.tcgetattr(0)
-    try:
-        tty.setcbreak(0)
-        yield [0]
-    finally:
-        termios.tcsetattr(0, termios.TCSADRAIN, before)
-
-
-def _write(output: str) -> None:
+def write(output: str) -> None:
     _STDOUT.write(output)
     _STDOUT.flush()
 
 
-def as_json(result: object, indent: int | None = None) -> str:
+def _as_json(result: object) -> str:
     import msgspec
 
     loose = json.dumps(msgspec.to_builtins(result, enc_hook=str, str_keys=True))
-    return json.dumps(json.loads(loose, parse_constant=str), indent=indent)  # JSON has no Infinity or NaN
+    strict = json.loads(loose, parse_constant=str)  # JSON has no Infinity or NaN, so they become strings.
+    if is_terminal():
+        return json.dumps(strict, indent=2)
+    return json.dumps(strict)
 
 
-def _page(parts: Parts) -> "RenderableType":
-    spaced = [item for part in parts for item in ("", text(part) if isinstance(part, str) else part)]
-    return lines(spaced[1:])
+def page(parts: Parts) -> "RenderableType":
+    """Parts with a blank line between them."""
+    spaced: list[RenderableType] = []
+    for part in parts:
+        if spaced:
+            spaced.append("")
+        if isinstance(part, str):
+            part = text(part)
+        spaced.append(part)
+    return lines(spaced)
+
+
+# Talking to the person
 
 
 def say(message: str, style: str = "") -> None:
@@ -130,43 +119,62 @@ def say(message: str, style: str = "") -> None:
 
 
 def can_ask(yes: bool) -> bool:
+    """Whether there is a person at a terminal who has not answered already with --yes."""
     return not yes and os.isatty(0) and sys.stderr.isatty()
 
 
 def confirm(question: str) -> None:
     """Any answer but yes ends the command."""
-    import typer
-
     typer.confirm(printable(question), abort=True, err=True)
 
 
 @contextlib.contextmanager
 def progress(doing: str, in_bytes: bool = False) -> Iterator[Callable[..., None]]:
-    """A bar on a terminal, gone afterwards. Gives `update(completed=, total=, advance=, description=)`."""
+    """Shows a bar on a terminal during a block. Gives `update(completed=, total=, advance=, description=)`."""
     if not sys.stderr.isatty():
         yield lambda **_: None
         return
-    from rich import progress as p
+    from rich import progress as bars
 
-    amount = [p.DownloadColumn(binary_units=True), p.TransferSpeedColumn()] if in_bytes else [p.TaskProgressColumn()]
-    columns = [p.TextColumn("{task.description}", markup=False), p.BarColumn(20), *amount, p.TimeElapsedColumn()]
-    with p.Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield functools.partial(bar.update, bar.add_task(printable(doing), total=None))
+    columns: list[ProgressColumn] = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn(_BAR_WIDTH)]
+    if in_bytes:
+        columns += [bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn()]
+    else:
+        columns.append(bars.TaskProgressColumn())
+    columns.append(bars.TimeElapsedColumn())
+    with bars.Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(printable(doing), total=None)
+        yield functools.partial(bar.update, task)
 
 
 # What views are made of
 
 
 def printable(value: str) -> str:
-    return value if value.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in value)
+    """The text, with each character that is not printable spelled as in a Python string."""
+    if value.isprintable():
+        return value
+    return "".join(map(_printable_character, value))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return repr(character)[1:-1]
 
 
 def text(value: object, style: str = "") -> "Text":
+    """Any value as styled text. None is a dash, and an integer has commas between its thousands."""
     from rich.text import Text
 
     if isinstance(value, Text):
         return value
-    shown = "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if value is None:
+        shown = "-"
+    elif type(value) is int:
+        shown = f"{value:,}"
+    else:
+        shown = str(value)
     return Text(printable(shown), style, overflow="fold")
 
 
@@ -191,87 +199,145 @@ def unwrapped(texts: "Iterable[Text]") -> "RenderableType":
 
 
 def table(headers: "Sequence[str | Text]", rows: Iterable[Sequence[object]]) -> "RenderableType":
-    """A column whose header starts with `>` (to the right) or `<` is never wrapped. Pass a user's header as `text`."""
-    from rich import box
-    from rich.table import Table
+    """A header may start with a mark: `>` aligns its column to the right, and both `>` and `<` keep it from wrapping.
 
-    marks = [header[0] if isinstance(header, str) and header.startswith((">", "<")) else "" for header in headers]
-    titles = [text(header[1:] if mark else header) for header, mark in zip(headers, marks)]
+    Pass a header that a user chose as `text(header)`, so that its first character is never taken for a mark.
+    """
+    marks = []
+    titles = []
+    for header in headers:
+        mark = ""
+        if isinstance(header, str) and header.startswith((_LEFT, _RIGHT)):
+            mark = header[0]
+            header = header[1:]
+        marks.append(mark)
+        titles.append(text(header))
+
     cells = [list(map(text, row)) for row in rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(titles, *cells)]
-    if sum(widths) + 2 * (len(widths) - 1) <= console().width:
-        return _aligned(titles, cells, widths, marks)
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for title, mark in zip(titles, marks):
-        made.add_column(title, justify="right" if mark == ">" else "left", no_wrap=bool(mark), overflow="fold")
-    for row in cells:
-        made.add_row(*row)
-    return made
+    if _total_width(widths) <= console().width:
+        return _aligned_table(titles, cells, widths, marks)
+    return _wrapping_table(titles, cells, marks)
 
 
-def _aligned(titles: "list[Text]", rows: "list[list[Text]]", widths: list[int], marks: list[str]) -> "RenderableType":
+def _total_width(widths: list[int]) -> int:
+    return sum(widths) + COLUMN_GAP * (len(widths) - 1)
+
+
+def _aligned_table(
+    titles: "list[Text]", rows: "list[list[Text]]", widths: list[int], marks: list[str]
+) -> "RenderableType":
     """A table in which nothing wraps. Rich's own would take a quarter of a second for each thousand rows."""
     from rich.segment import Segment, Segments
 
     def line(cells: "list[Text]", style: str = "") -> Iterator[Segment]:
-        for number, (cell, width, mark) in enumerate(zip(cells, widths, marks)):
-            gap = " " * (width - cell.cell_len)
-            padded = "  " * bool(number) + (gap + cell.plain if mark == ">" else cell.plain + gap)
-            yield Segment(padded, console().get_style(style or cell.style or "none"))
+        gap = ""
+        for cell, width, mark in zip(cells, widths, marks):
+            padding = " " * (width - cell.cell_len)
+            padded = cell.plain + padding
+            if mark == _RIGHT:
+                padded = padding + cell.plain
+            yield Segment(gap + padded, console().get_style(style or cell.style or "none"))
+            gap = " " * COLUMN_GAP
         yield Segment.line()
 
-    rule = Segment("─" * (sum(widths) + 2 * (len(widths) - 1)))
-    return Segments([*line(titles, "bold"), rule, Segment.line(), *itertools.chain(*map(line, rows))])
+    segments = [*line(titles, "bold"), Segment("─" * _total_width(widths)), Segment.line()]
+    for row in rows:
+        segments.extend(line(row))
+    return Segments(segments)
+
+
+def _wrapping_table(titles: "list[Text]", rows: "list[list[Text]]", marks: list[str]) -> "Table":
+    from rich import box
+    from rich.table import Table
+
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for title, mark in zip(titles, marks):
+        if mark == _RIGHT:
+            made.add_column(title, justify="right", no_wrap=True, overflow="fold")
+        else:
+            made.add_column(title, no_wrap=mark == _LEFT, overflow="fold")
+    for row in rows:
+        made.add_row(*row)
+    return made
 
 
 def facts(pairs: Iterable[tuple[str, object]], indent: int = 0) -> "Table":
     """Labels, each beside its value."""
     from rich.table import Table
 
-    made = Table.grid(padding=(0, 2))
-    made.add_column(style="cyan", overflow="fold", max_width=40)
+    made = Table.grid(padding=(0, COLUMN_GAP))
+    made.add_column(style="cyan", overflow="fold", max_width=WIDEST_LABEL)
     made.add_column(overflow="fold")
     for label, value in pairs:
         made.add_row(text(" " * indent + label), text(value))
     return made
 
 
+# Numbers in words and pictures
+
+
 def amount(rows: int, nbytes: int) -> str:
+    """For example, "3 rows (1.5 KiB)"."""
     return f"{count(rows, 'row')} ({size(nbytes)})"
 
 
 def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if nbytes < 1023.95 or unit == "TiB":
+    for unit in _SIZE_UNITS:
+        would_round_to_1024 = nbytes >= 1023.95
+        if not would_round_to_1024 or unit == _SIZE_UNITS[-1]:
             break
         nbytes /= 1024
-    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+    if unit == "B":
+        return f"{nbytes:.0f} B"
+    return f"{nbytes:.1f} {unit}"
 
 
 def duration(seconds: float) -> str:
-    if seconds < 0.9995:
+    """Gives the time in the largest unit of which it has at least two, or in milliseconds if it is under a second."""
+    rounds_to_under_a_second = seconds < 0.9995
+    if rounds_to_under_a_second:
         return f"{round(seconds * 1000, 2):.3g} ms"
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+    for unit, length in _TIME_UNITS.items():
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.0f} s"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def percent(part: float, whole: float) -> str:
     """Only all is 100%, and only none is 0%."""
-    share = 100 * part / whole if whole else 0
-    return f"{min(max(share, 1), 99) if 0 < share < 100 else share:.0f}%"
+    if not whole:
+        return "0%"
+    share = 100 * part / whole
+    if 0 < share < 100:
+        share = min(max(share, 1), 99)
+    return f"{share:.0f}%"
 
 
 def gauge(part: float, whole: float, width: int = 10) -> str:
-    filled = min(width - (part < whole), round(width * part / whole)) if whole else 0
+    """A bar with its percentage. Only all of the whole fills it."""
+    filled = 0
+    if whole:
+        filled = min(round(width * part / whole), width)
+        if part < whole:
+            filled = min(filled, width - 1)
     return f"{'█' * filled}{'░' * (width - filled)} {percent(part, whole):>4}"
 
 
 def sparkline(values: Sequence[float]) -> str:
-    top = max(values, default=0)
-    return "".join(_LEVELS[round(value / top * 7)] if value else " " for value in values)
+    """A character for each value, as high as its share of the largest. Zero is a space."""
+    largest = max(values, default=0)
+    top_level = len(_SPARK_LEVELS) - 1
+    line = ""
+    for value in values:
+        if value:
+            line += _SPARK_LEVELS[round(value / largest * top_level)]
+        else:
+            line += " "
+    return line

@@ -48,7 +48,7 @@ MUTANTS = {
         tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_spilled"],
     ),
     "cancelled-put-commits": Mutant(
-        path="client/loop.py",
+        path="client/drivers/async_call.py",
         right="while not self.cancelled:",
         wrong="while True:",
         tests=[f"{COPIES}::test_a_put_that_is_cancelled_while_it_copies_never_commits"],
@@ -69,7 +69,7 @@ MUTANTS = {
         tests=[f"{WORK}::test_a_take_does_not_go_through_all_the_rows"],
     ),
     "puts-are-never-merged": Mutant(
-        path="client/access.py",
+        path="client/put.py",
         right="if batch.size <=",
         wrong="if False and batch.size <=",
         tests=[f"{WORK}::test_small_puts_in_flight_together_share_their_requests"],

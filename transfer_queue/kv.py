@@ -1,4 +1,8 @@
-"""The key-value calls, on the client that `init` made. Each is also offered as `async_…`."""
+"""The key-value calls, which name rows by their keys and use the client that `init` made.
+
+Each call is written once, as an operation such as `_kv_put`. The end of the file makes `kv_put` and `async_kv_put` from
+that.
+"""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,10 +12,13 @@ import numpy as np
 from tensordict import TensorDict
 
 from transfer_queue.checks import as_fields, as_keys, as_name, as_names
-from transfer_queue.client.access import MOST_MERGED_ROWS, Described, Target
-from transfer_queue.client.api import Where, encode
-from transfer_queue.client.loop import both
-from transfer_queue.client.steps import Op
+from transfer_queue.client.drivers.asynchronous import both
+from transfer_queue.client.drivers.steps import Op
+from transfer_queue.client.get import LocatedColumns, get
+from transfer_queue.client.put import MOST_MERGED_ROWS, put_rows
+from transfer_queue.client.row_set import RowSet
+from transfer_queue.client.takes import Where
+from transfer_queue.client.tensordicts import encode, make_decoder
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.layouts import Padding
 from transfer_queue.codec.repeats import without_repeats
@@ -25,6 +32,9 @@ from transfer_queue.protocol.values import unwrap, wrap_tags, wrap_where
 
 Tag = Mapping[Any, Any]
 
+# A warning's frames are `_FieldChooser.warn`, the operation, its driver, the public call, and then the caller.
+_CALLERS_FRAME = 5
+
 
 def _kv_put(
     key: str,
@@ -36,9 +46,13 @@ def _kv_put(
     timeout: float | None = None,
 ) -> Op[KVBatchMeta]:
     """Adds or replaces fields of one row, and merges its tag. `fields` is a dict of values or a one-row TensorDict."""
-    if isinstance(fields, Mapping) and not hasattr(fields, "batch_size"):
+    is_tensordict = hasattr(fields, "batch_size")
+    if isinstance(fields, Mapping) and not is_tensordict:
         fields = row_as_columns(fields)
-    return _kv_batch_put([key], partition_id, fields, None if tag is None else [tag], data_parser, timeout=timeout)
+    tags = None
+    if tag is not None:
+        tags = [tag]
+    return _kv_batch_put([key], partition_id, fields, tags, data_parser, timeout=timeout)
 
 
 def _kv_batch_put(
@@ -56,31 +70,45 @@ def _kv_batch_put(
     """
     if isinstance(keys, set | frozenset):
         raise WrongType("keys must be in the order of their rows, so not a set")
-    keys, partition = as_keys(keys), as_name(partition_id, "partition_id")
+    keys = as_keys(keys)
+    partition = as_name(partition_id, "partition_id")
     may_merge = data_parser is None and len(keys) <= MOST_MERGED_ROWS
-    access, deadline = yield from get_client().connection.open(timeout, may_merge)
+    session, deadline = yield from get_client().connection.open(timeout, may_merge)
     if fields is None and tags is None:
         raise InvalidRequest("Please provide at least one parameter of fields or tag.")
-    batch = Batch(len(keys), {}) if fields is None else encode(fields, data_parser, len(keys), deadline)
+
+    if fields is None:  # noqa: SIM108
+        batch = Batch(len(keys), {})
+    else:
+        batch = encode(fields, data_parser, len(keys), deadline)
     if batch.size != len(keys):
         raise InvalidRequest(
             f"`keys` with length {len(keys)} does not match the `fields` TensorDict with batch_size {batch.size}"
         )
     if tags is not None:
-        if isinstance(tags, Mapping) or not isinstance(tags, Iterable):
-            raise WrongType(f"tags must be a list with a dict for each key, not {type(tags).__name__}")
-        if len(tags := list(tags)) != len(keys):
-            raise InvalidRequest(f"keys with length {len(keys)} does not match length of tags {len(tags)}")
-        batch.tags = wrap_tags(tags)
+        batch.tags = _as_tags(tags, len(keys))
     batch.keys = keys
     distinct_keys = list(dict.fromkeys(keys))
     if len(distinct_keys) < len(keys):
         batch = without_repeats(batch)
-    written = yield from access.put_rows(partition, batch, deadline)
-    common = sorted(field for field, present in written.fields.items() if present is None or 0 not in present)
-    # The store sends the tags back only if they differ from those that it was given.
-    merged = written.tags or unwrap(batch.tags) or [None] * batch.size
-    return KVBatchMeta(distinct_keys, [tag or {} for tag in merged], partition, common)
+
+    written = yield from put_rows(session, partition, batch, deadline)
+    # The controller sends the tags back only if they differ from those that it was given.
+    stored_tags = written.tags or unwrap(batch.tags) or [None] * batch.size
+    return KVBatchMeta(distinct_keys, [tag or {} for tag in stored_tags], partition, _fields_in_every_row(written))
+
+
+def _as_tags(tags: Any, count: int) -> list[m.Tag]:
+    if isinstance(tags, Mapping) or not isinstance(tags, Iterable):
+        raise WrongType(f"tags must be a list with a dict for each key, not {type(tags).__name__}")
+    tags = list(tags)
+    if len(tags) != count:
+        raise InvalidRequest(f"keys with length {count} does not match length of tags {len(tags)}")
+    return wrap_tags(tags)
+
+
+def _fields_in_every_row(written: m.Written) -> list[str]:
+    return sorted(field for field, present in written.fields.items() if present is None or 0 not in present)
 
 
 def _kv_batch_get(
@@ -100,49 +128,75 @@ def _kv_batch_get(
     other field is returned.
     """
     client = get_client()
-    access, deadline = yield from client.connection.open(timeout)
-    decoder = client.decoder(access, layout, padding_value, device)
-    names, partition = as_keys(keys), as_name(partition_id, "partition_id")
-    selected = None if select_fields is None else as_fields(select_fields)
-    in_no_row: list[str] = []
-    in_some_rows: list[str] = []  # for each such field, a sentence that names the keys without it
+    session, deadline = yield from client.connection.open(timeout)
+    decoder = make_decoder(session, layout, padding_value, device)
+    keys = as_keys(keys)
+    partition = as_name(partition_id, "partition_id")
+    selected = None
+    if select_fields is not None:
+        selected = as_fields(select_fields)
 
-    def complete(described: Described) -> Described:
-        in_no_row.clear()
-        in_some_rows.clear()
-        kept = {}
-        for field in described if selected is None else selected:
-            present = described[field][0][:, c.KIND] if field in described else c.NOTHING
-            if np.count_nonzero(present) == len(names):
-                kept[field] = described[field]
-            elif present.any():
-                lacking = [key for key, kind in zip(names, present.tolist()) if not kind]
-                in_some_rows.append(_not_in(field, lacking, partition))
-            elif selected is not None:
-                in_no_row.append(field)
-        if strict or (in_no_row and not kept):
-            reasons = in_some_rows + [_not_in(field, names, partition) for field in in_no_row]
-            if reasons:
-                raise _not_ready(reasons)
-        return kept
-
-    target = Target([m.Selection(partition, names)])
-    batch = yield from access.get(target, selected, deadline, complete, decoder.allocate)
+    chooser = _FieldChooser(keys, partition, selected, strict)
+    rows = RowSet([m.Selection(partition, keys)])
+    batch = yield from get(session, rows, selected, deadline, chooser.choose, decoder.allocate)
     if not batch.columns:
-        meta = yield from client._kv_retrieve_meta(names, partition, timeout=deadline.left)
+        # An empty result is right only if the rows do share some field, and the caller did not select it.
+        meta = yield from client._kv_retrieve_meta(keys, partition, timeout=deadline.left)
         if not meta.field_schema:
-            raise _not_ready(in_some_rows or [f"keys {some(names)} of {partition!r} share no field"])
-    for reason in in_some_rows:
-        warnings.warn(f"{reason}, so it is left out of the result", stacklevel=4)
-    if in_no_row:
-        # This names no keys. Python then shows it once, though a trainer selects its optional fields at every step.
-        fields = ", ".join(map(repr, in_no_row))
-        warnings.warn(f"selected fields that none of the rows has are left out of the result: {fields}", stacklevel=4)
+            raise _not_ready(chooser.partly_missing or [f"keys {some(keys)} of {partition!r} share no field"])
+    chooser.warn()
     return decoder.decode(batch)
 
 
-def _not_in(field: str, keys: list[str], partition: str) -> str:
-    return f"field {field!r} is not in keys {some(keys)} of {partition!r}"
+class _FieldChooser:
+    """Decides which fields a `kv_batch_get` returns, and remembers why it left out the others."""
+
+    def __init__(self, keys: list[str], partition: str, selected: list[str] | None, strict: bool) -> None:
+        self._keys = keys
+        self._partition = partition
+        self._selected = selected
+        self._strict = strict
+        self.partly_missing: list[str] = []  # For each field that only some rows have, a sentence that names the rest.
+        self._wholly_missing: list[str] = []  # The selected fields that no row has.
+
+    def choose(self, located: LocatedColumns) -> LocatedColumns:
+        """Returns the fields that every row has. A get that starts again calls this again."""
+        self.partly_missing = []
+        self._wholly_missing = []
+        candidates = self._selected
+        if candidates is None:
+            candidates = list(located)
+
+        chosen = {}
+        for field in candidates:
+            kinds = c.NOTHING
+            if field in located:
+                kinds = located[field].kinds
+            if np.count_nonzero(kinds) == len(self._keys):
+                chosen[field] = located[field]
+            elif kinds.any():
+                lacking = [key for key, kind in zip(self._keys, kinds.tolist()) if not kind]
+                self.partly_missing.append(self._not_in(field, lacking))
+            elif self._selected is not None:
+                self._wholly_missing.append(field)
+
+        if self._strict or (self._wholly_missing and not chosen):
+            reasons = self.partly_missing + [self._not_in(field, self._keys) for field in self._wholly_missing]
+            if reasons:
+                raise _not_ready(reasons)
+        return chosen
+
+    def warn(self) -> None:
+        for reason in self.partly_missing:
+            warnings.warn(f"{reason}, so it is left out of the result", stacklevel=_CALLERS_FRAME)
+        if self._wholly_missing:
+            # This names no keys. So Python shows it only once, though a trainer selects optional fields at every step.
+            fields = ", ".join(map(repr, self._wholly_missing))
+            message = f"selected fields that none of the rows has are left out of the result: {fields}"
+            warnings.warn(message, stacklevel=_CALLERS_FRAME)
+
+    def _not_in(self, field: str, keys: list[str]) -> str:
+        return f"field {field!r} is not in keys {some(keys)} of {self._partition!r}"
 
 
 def _not_ready(reasons: list[str]) -> FieldError:
@@ -157,8 +211,11 @@ def _kv_batch_get_by_meta(
         raise WrongType(f"meta must be a KVBatchMeta, not {type(meta).__name__}")
     if meta.partition_id is None:
         raise InvalidRequest("Must provide partition_id in the input KVBatchMeta.")
-    fields = meta.fields if select_fields is None else as_fields(select_fields)
-    if unknown := [field for field in fields or () if field not in (meta.fields or ())]:
+    if select_fields is None:
+        return _kv_batch_get(meta.keys, meta.partition_id, meta.fields, **options)
+    fields = as_fields(select_fields)
+    unknown = [field for field in fields if field not in (meta.fields or ())]
+    if unknown:
         raise FieldError(
             f"Some fields assigned in select_fields not found in the metadata: {some(unknown)}; it has {meta.fields}"
         )
@@ -180,7 +237,9 @@ def _kv_clear(
     """Removes these keys, those of them that match `where`, or with no keys all rows that match."""
     if keys is None and not where:
         raise InvalidRequest("kv_clear needs keys or a where; clear_partition removes everything")
-    rows = m.Selection(as_name(partition_id, "partition_id"), None if keys is None else as_names(keys, "key"))
+    rows = m.Selection(as_name(partition_id, "partition_id"))
+    if keys is not None:
+        rows.keys = as_names(keys, "key")
     yield from get_client().connection.call(m.Clear([rows], wrap_where(where)), m.Amount, timeout)
 
 
@@ -193,11 +252,12 @@ def _kv_wait(
     timeout: float | None = None,
 ) -> Op[KVBatchMeta]:
     """Waits until all these keys exist, have the fields, and have tags that match."""
-    names, partition = list(dict.fromkeys(as_keys(keys))), as_name(partition_id, "partition_id")
-    request = m.AwaitRows(partition, names, as_fields(fields or []), wrap_where(where))
+    distinct_keys = list(dict.fromkeys(as_keys(keys)))
+    partition = as_name(partition_id, "partition_id")
+    request = m.AwaitRows(partition, distinct_keys, as_fields(fields or []), wrap_where(where))
     rows: m.Rows = yield from get_client().connection.call(request, m.Rows, timeout)
     common = sorted(field for field, cells in rows.columns.items() if c.unpack(cells)[:, c.KIND].all())
-    return KVBatchMeta(names, [tag or {} for tag in rows.tags or ()], partition, common)
+    return KVBatchMeta(distinct_keys, [tag or {} for tag in rows.tags or ()], partition, common)
 
 
 kv_put, async_kv_put = both(_kv_put)

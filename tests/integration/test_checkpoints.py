@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -83,7 +84,7 @@ class Counting(tq.BaseSampler):
 
 
 def test_it_loads_into_other_units_with_sampler_state_and_leased_rows_unconsumed(start_store, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # so that the controller can import the sampler
     conf, seen = {"controller": {"samplers": {"counted": Counting}}}, []
     client = start_store(conf, num_data_storage_units=1).client
     client.clear_samples(client.put(numbered(0, 40, MIB // 3), partition_id="p")[10:20])

@@ -25,7 +25,7 @@ from support import eventually, intact, numbered
 from support.disks import mounted
 
 import transfer_queue as tq
-from transfer_queue.client.steps import run
+from transfer_queue.client.drivers.blocking import run
 from transfer_queue.protocol import messages as m
 
 MIB = 1 << 20

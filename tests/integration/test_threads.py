@@ -55,13 +55,13 @@ def test_a_lifeline_that_meets_an_error_is_made_again_and_keeps_its_leases(start
     client = tq.TransferQueueClient("test", store.info, timeout=10)
     client.put(numbered(0, 1), partition_id="p")
     session = client.connection.session
-    on_roster = session.on_roster
+    adopt_roster = session._adopt_roster
 
-    def fail_once():
-        session.on_roster = on_roster
+    def fail_once(roster):
+        session._adopt_roster = adopt_roster
         raise MemoryError
 
-    session.on_roster = fail_once
+    session._adopt_roster = fail_once
     with client.consume(["n"], 1, "p", "t"):
         store.admin.drain("unit-1")
         eventually(lambda: len(session.roster) == 1, 15)

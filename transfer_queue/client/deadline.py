@@ -1,15 +1,17 @@
-"""When a call gives up. It starts as the call is made, and covers connecting, queueing and locks."""
+"""When a call gives up. Its deadline starts as the call is made, and covers connecting, queueing and locks."""
 
 import math
 import time
 
 from transfer_queue.errors import TimedOut
 
-# A server that is there reports a timeout itself, with the reason. This is how much longer we wait for that.
+# A server that is alive reports a timeout itself, with the reason. The client waits this much longer for that report.
 GRACE = 1.0
 
 
 class Deadline:
+    """`at` is a reading of `time.monotonic()`, and `seconds` is the timeout that the call was given."""
+
     __slots__ = ("at", "seconds")
 
     def __init__(self, seconds: float) -> None:
@@ -22,16 +24,16 @@ class Deadline:
         return other
 
     def renew(self) -> None:
-        """The call has got what it waited for, so its next part has the whole time again."""
+        """Gives the call its whole timeout again. This is for when it has got what it was waiting for."""
         self.at = time.monotonic() + self.seconds
 
     def excuse(self, since: float) -> None:
-        """The time from then until now went into useful work, such as a copy, and does not count."""
+        """Gives back the time from `since` until now, which went into useful work such as a copy."""
         now = time.monotonic()
         self.at = min(self.at + now - since, now + self.seconds)
 
     def set_length(self, seconds: float) -> None:
-        """Keeps its start."""
+        """Changes the timeout, which still counts from the same start."""
         if seconds != self.seconds:
             self.at += seconds - self.seconds
             self.seconds = seconds
@@ -42,11 +44,14 @@ class Deadline:
 
     @property
     def second(self) -> float:
-        """The same for deadlines that fall within one second of the clock."""
-        return self.at if math.isinf(self.at) else math.floor(self.at)
+        """The whole second of the clock in which the deadline falls."""
+        if math.isinf(self.at):
+            return self.at
+        return math.floor(self.at)
 
     @property
     def last_moment(self) -> float:
+        """When the client stops waiting even for the server's report of the timeout."""
         return self.at + GRACE
 
     @property

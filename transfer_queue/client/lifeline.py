@@ -1,4 +1,8 @@
-"""The stream that tells a client and the controller that the other has gone, and that brings what is pushed."""
+"""The lifeline is a stream that a session keeps open to the controller.
+
+Its end tells each side that the other has gone; the controller then takes back the session's leases. It also brings
+what the controller pushes: the answers to parked calls, and each new roster of units.
+"""
 
 import contextlib
 import ipaddress
@@ -11,7 +15,7 @@ from typing import Protocol
 import msgspec
 
 from transfer_queue.client.deadline import Deadline
-from transfer_queue.client.steps import Bell, Op, Wait
+from transfer_queue.client.drivers.steps import Bell, Op, Sleep
 from transfer_queue.errors import OutOfResources, Refused, TransferQueueError, Unreachable
 from transfer_queue.net.pools import Pool, diagnosed
 from transfer_queue.net.stream import Check, Stream, dial
@@ -26,24 +30,29 @@ _POOL_SIZE = 8
 _WELCOME_SECONDS = 30.0
 _SEND_SECONDS = 5.0
 _IDLE_SECONDS = 1.0
+_SHORTEST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.25
 
 _decode_push = msgspec.msgpack.Decoder(Push).decode
 _decode_welcome = msgspec.msgpack.Decoder(m.Welcome | m.Answer, ext_hook=leave_pickled).decode
 
 
 class Link:
-    """One lifeline, and the streams that carry calls for as long as it lasts."""
+    """One lifeline, and the pool of streams that carry calls for as long as it lasts."""
 
-    def __init__(self, controller: Endpoint, stream: Stream, welcome: m.Welcome, memory: int) -> None:
+    def __init__(self, controller: Endpoint, stream: Stream, welcome: m.Welcome, fresh_starts: int) -> None:
         self.stream = stream
         self.client = welcome.client
         self.number = welcome.link
-        self.memory = memory  # changes when the controller no longer remembers this client's calls
+        # How often the controller has met this session as a stranger. If two links differ in this, the controller has
+        # forgotten the calls that went by the older one.
+        self.fresh_starts = fresh_starts
         self.streams = Pool(_POOL_SIZE, controller, lambda check: dial(controller, check))
         self.broken = False
         self._sending = threading.Lock()
 
     def send(self, message: m.Message) -> None:
+        """Sends a message on the lifeline itself. If that fails, the link is replaced."""
         deadline = Deadline(_SEND_SECONDS)
         try:
             with self._sending:
@@ -52,95 +61,115 @@ class Link:
             self.replace()
 
     def replace(self) -> None:
-        """Makes the lifeline's thread open another. The controller sees no end of this one, so leases are kept."""
+        """Makes the lifeline's thread open another link. The controller sees no end of this one, so leases are kept."""
         self.broken = True
         with contextlib.suppress(OSError):
             self.stream.socket.shutdown(socket.SHUT_RD)
 
+    def hang_up(self) -> None:
+        """Lets the controller see the lifeline end."""
+        with contextlib.suppress(OSError):
+            self.stream.socket.shutdown(socket.SHUT_WR)
+        self.streams.close()
 
-class Listener(Protocol):
-    """Is called on the lifeline's thread."""
 
-    def hello(self, host: str, client: int | None) -> m.Hello: ...
-    def on_welcome(self, welcome: m.Welcome) -> None: ...
-    def on_push(self, push: Push) -> None: ...
-    def on_idle(self) -> None: ...
-    def on_break(self) -> None: ...
+class LifelineListener(Protocol):
+    """What the lifeline needs of its session. These are all called on the lifeline's thread."""
+
+    def hello(self, host: str, client: int | None) -> m.Hello:
+        """Returns the first message of a new link. `client` is the id to resume, if there was a link before."""
+
+    def on_welcome(self, welcome: m.Welcome) -> None:
+        """The controller has accepted a new link, which no call has used yet."""
+
+    def on_push(self, push: Push) -> None:
+        """The controller has sent something."""
+
+    def on_idle(self) -> None:
+        """A link has just opened, or has brought nothing for a while."""
+
+    def on_break(self) -> None:
+        """The link has ended."""
 
 
 class Lifeline:
-    """Keeps a link to the controller, making it anew whenever it breaks."""
+    """Keeps a link to the controller on a thread of its own, and makes a new link whenever that one breaks."""
 
-    def __init__(self, controller: Endpoint, listener: Listener) -> None:
+    def __init__(self, controller: Endpoint, listener: LifelineListener) -> None:
         self._controller = controller
         self._listener = listener
         self.link: Link | None = None
-        self.host = ""  # the address by which this process reaches the controller
+        self.host = ""  # This process's own address, on the network by which it reaches the controller.
         self.ended: TransferQueueError | None = None
-        self._trouble: BaseException | str = "no answer"
+        self._trouble: BaseException | str = "no answer"  # Why there is no link.
         self._troubled_at = 0.0
         self._changed = Bell()
 
     def start(self) -> None:
-        supervised("tq-lifeline", self._keep, self._on_crash)
+        supervised("tq-lifeline", self._keep_linked, self._on_crash)
 
     def end(self, reason: TransferQueueError) -> None:
+        """Stops for good. Every call from now on raises the first reason that was given."""
         self.ended = self.ended or reason
-        self._announce()
+        self._wake_waiters()
 
     def await_link(self, until: float) -> Op[Link]:
-        tried_at = time.monotonic()
+        started = time.monotonic()
         while True:
-            changed = self._changed
+            changed = self._changed  # This is read first, so that no change can slip in unnoticed before the sleep.
             link = self.link
             if self.ended:
                 raise type(self.ended)(str(self.ended))
             if link is not None and not link.broken:
                 return link
-            if isinstance(self._trouble, OutOfResources) and self._troubled_at > tried_at:
+            # A shortage in this process, such as of file descriptors, won't pass by waiting for the controller.
+            if isinstance(self._trouble, OutOfResources) and self._troubled_at > started:
                 raise OutOfResources(str(self._trouble))
             if time.monotonic() >= until:
                 raise Unreachable(f"{self._controller!r} can't be reached: {self._trouble}")
-            yield Wait(until, changed)
+            yield Sleep(until, changed)
 
-    def _announce(self) -> None:
-        rung = self._changed
+    def _wake_waiters(self) -> None:
+        bell = self._changed
         self._changed = Bell()
-        rung.ring()
+        bell.ring()
 
     def _note_trouble(self, trouble: BaseException | str) -> None:
         self._troubled_at = time.monotonic()
         self._trouble = trouble
         if isinstance(trouble, OutOfResources):
-            self._announce()
+            self._wake_waiters()
 
     def _on_crash(self, error: BaseException) -> None:
         self.end(TransferQueueError(f"the connection to {self._controller!r} has failed for good: {error!r}"))
 
-    def _keep(self) -> None:
-        pause = 0.01
+    def _keep_linked(self) -> None:
+        pause = _SHORTEST_PAUSE
         try:
             while not self.ended:
                 try:
                     link = self._open()
-                    pause = 0.01
+                    pause = _SHORTEST_PAUSE
                     self._listen(link)
-                    continue
-                except Refused as error:
-                    self.end(error)
-                except TransferQueueError as error:  # it is slow, or paused
-                    self._note_trouble(str(error))
-                except OSError as error:
-                    self._note_trouble(diagnosed(error, self._controller))
-                except Exception as error:  # such as a MemoryError; the next link may fare better
-                    logging.getLogger("transfer_queue").exception("the connection to %r failed", self._controller)
-                    self._note_trouble(repr(error))
-                pause = min(2 * pause, 0.25)
-                time.sleep(pause)
+                except Exception as error:  # noqa: BLE001 - the next link may fare better
+                    self._on_failure(error)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                    time.sleep(pause)
         finally:
             if self.link is not None:
                 self.link.stream.close()
-            self._listener.on_push(m.Roster([]))  # so that the units' arenas are let go
+            self._listener.on_push(m.Roster([]))  # With no units left, the session lets go of their arenas.
+
+    def _on_failure(self, error: Exception) -> None:
+        if isinstance(error, Refused):  # The token or the version is wrong, and will stay so.
+            self.end(error)
+        elif isinstance(error, TransferQueueError):  # The controller is slow, or has paused.
+            self._note_trouble(str(error))
+        elif isinstance(error, OSError):
+            self._note_trouble(diagnosed(error, self._controller))
+        else:  # A MemoryError, for example.
+            logging.getLogger("transfer_queue").exception("the connection to %r failed", self._controller)
+            self._note_trouble(repr(error))
 
     def _check_within(self, seconds: float) -> Check:
         deadline = Deadline(seconds)
@@ -157,30 +186,43 @@ class Lifeline:
         check = self._check_within(_WELCOME_SECONDS)
         stream = dial(self._controller, check)
         try:
-            self.host = stream.socket.getsockname()[0]
-            if ipaddress.ip_address(self.host).is_loopback:
-                self.host = self._controller.host
-            stream.send(encode(self._listener.hello(self.host, old.client if old else None)), check)
-            welcome = _decode_welcome(stream.receive(check))
-            if isinstance(welcome, m.Answer):
-                assert welcome.failure
-                raise welcome.failure.error()
-            stream.socket.settimeout(_IDLE_SECONDS)  # an idle client need not wake at every slice
+            welcome = self._introduce(stream, check)
+            stream.socket.settimeout(_IDLE_SECONDS)  # An idle client need not wake as often as a waiting call does.
             self._listener.on_welcome(welcome)
         except BaseException:
             stream.close()
             raise
-        memory = old.memory if old else 0
+        fresh_starts = 0
+        if old is not None:
+            fresh_starts = old.fresh_starts
         if not welcome.remembered:
-            memory += 1
-        self.link = Link(self._controller, stream, welcome, memory)
+            fresh_starts += 1
+        self.link = Link(self._controller, stream, welcome, fresh_starts)
+        # The old lifeline is closed only now, or the controller would take this process for dead.
         if old is not None:
             old.stream.close()
         self._trouble = "the connection was lost"
-        self._announce()
+        self._wake_waiters()
         return self.link
 
+    def _introduce(self, stream: Stream, check: Check) -> m.Welcome:
+        """Says hello on a new lifeline. Returns the controller's welcome, or raises its refusal."""
+        self.host = stream.socket.getsockname()[0]
+        if ipaddress.ip_address(self.host).is_loopback:
+            self.host = self._controller.host
+        client = None
+        if self.link is not None:
+            client = self.link.client
+        hello = self._listener.hello(self.host, client)
+        reply: m.Welcome | m.Answer = _decode_welcome(stream.ask(encode(hello), check))
+        if isinstance(reply, m.Answer):
+            assert reply.failure
+            raise reply.failure.error()
+        return reply
+
     def _listen(self, link: Link) -> None:
+        """Passes on what the controller pushes, until the link ends."""
+
         def check() -> None:
             if self.ended or link.broken:
                 raise ConnectionAbortedError

@@ -1,11 +1,11 @@
-"""Between the controller's replies and BatchMeta."""
+"""Makes a BatchMeta from the controller's replies, and the rows of a request from a BatchMeta."""
 
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from transfer_queue.client.access import Target
+from transfer_queue.client.row_set import RowSet
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.layouts import schema_of
 from transfer_queue.codec.tensors import columns_of, empty_column
@@ -25,55 +25,75 @@ def as_meta(meta: Any) -> BatchMeta:
 
 
 def empty_meta(data: Any, fields: Collection[str]) -> BatchMeta:
-    """A put of no rows stores nothing, so its meta carries the columns' dtypes and shapes."""
-    columns = {field: empty_column(value) for field, value in columns_of(data)[0].items() if field in fields}
-    return BatchMeta([], [], {f: describe_column(column) | {_EMPTY_COLUMN: column} for f, column in columns.items()})
+    """The result of a put of no rows. Nothing is stored, so the meta itself carries an empty column of each field."""
+    values, _ = columns_of(data)
+    schema = {}
+    for field, value in values.items():
+        if field in fields:
+            column = empty_column(value)
+            schema[field] = describe_column(column) | {_EMPTY_COLUMN: column}
+    return BatchMeta([], [], schema)
 
 
 def empty_columns(meta: BatchMeta) -> dict[str, Any]:
-    return {f: schema[_EMPTY_COLUMN] for f, schema in sorted(meta.field_schema.items()) if _EMPTY_COLUMN in schema}
+    """The columns that `empty_meta` put in this meta, if it made it."""
+    columns = {}
+    for field, schema in sorted(meta.field_schema.items()):
+        if _EMPTY_COLUMN in schema:
+            columns[field] = schema[_EMPTY_COLUMN]
+    return columns
 
 
-def target_of(meta: BatchMeta) -> Target:
-    target = Target.of_ids(meta.global_indexes, meta.partition_ids, meta.epoch)
+def rows_of(meta: BatchMeta) -> RowSet:
+    rows = RowSet.of_ids(meta.global_indexes, meta.partition_ids, meta.epoch)
     if meta.grants:
-        target.leases = sorted(meta.grants.leases)
-    return target
+        rows.leases = sorted(meta.grants.leases)
+    return rows
 
 
 def batch_meta(rows: m.Rows, taken: bool = False, common_only: bool = False) -> BatchMeta:
-    """A row is ready if it was taken, or has all of the meta's fields. `common_only` drops those that a row lacks."""
+    """The meta of these rows. A row counts as ready if it was taken, or if it has all of the meta's fields.
+
+    With `common_only`, the meta has only the fields that every row has.
+    """
     ids = c.ints(rows.ids).tolist()
     if not ids:
         return BatchMeta()
-    schema, ready = {}, np.ones(len(ids), np.int8)
+
+    schema = {}
+    ready = np.ones(len(ids), np.int8)
     for field, packed in rows.columns.items():
         cells = c.unpack(packed)
-        if not taken and not (present := cells[:, c.KIND] != c.ABSENT).all():
-            if common_only:
+        if not taken:
+            present = cells[:, c.KIND] != c.ABSENT
+            if common_only and not present.all():
                 continue
             ready &= present
         schema[field] = schema_of(cells, packed.varying)
-    status = ready if schema or taken else None
-    meta = BatchMeta(
-        ids,
-        [rows.partition] * len(ids),
-        schema,
-        status,
-        None,
-        rows.tags if any(rows.tags or ()) else None,
-        epoch=rows.epoch,
-    )
+
+    status = None
+    if schema or taken:
+        status = ready
+    tags = None
+    if any(rows.tags or ()):
+        tags = rows.tags
+    meta = BatchMeta(ids, [rows.partition] * len(ids), schema, status, custom_meta=tags, epoch=rows.epoch)
     meta.mark_tags_stored()
+    meta.grants = _grants_of(rows)
+    return meta
+
+
+def _grants_of(rows: m.Rows) -> Grants | None:
     if rows.lease is not None:
-        meta.grants = Grants(leases=frozenset([rows.lease]))
-    elif rows.receipt is not None:
-        meta.grants = Grants(receipts=frozenset([rows.receipt]))
-    return meta
+        return Grants(leases=frozenset([rows.lease]))
+    if rows.receipt is not None:
+        return Grants(receipts=frozenset([rows.receipt]))
+    return None
 
 
-def note_written(meta: BatchMeta, batch: Batch, written: list[m.Written]) -> BatchMeta:
+def note_written(meta: BatchMeta, batch: Batch, written: list[m.Written]) -> None:
+    """Adds to the meta the fields that have just been put to its rows."""
     for field, column in batch.columns.items():
-        meta.field_schema[field] = schema_of(column.cells, max(part.varying.get(field, 0) for part in written))
+        varying = max(part.varying.get(field, 0) for part in written)
+        meta.field_schema[field] = schema_of(column.cells, varying)
     meta.production_status = np.ones(meta.size, np.int8)
-    return meta

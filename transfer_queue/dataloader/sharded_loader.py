@@ -14,8 +14,10 @@ from typing import Any, Literal
 from tensordict import TensorDict
 
 from transfer_queue.checks import as_batch_size, as_fields, as_name, as_names, at_least
-from transfer_queue.client.api import AsyncTransferQueueClient, Lease
-from transfer_queue.client.steps import Bell, Op, run
+from transfer_queue.client.api import AsyncTransferQueueClient
+from transfer_queue.client.drivers.blocking import run
+from transfer_queue.client.drivers.steps import Bell, Op
+from transfer_queue.client.takes import Lease, take_lease
 from transfer_queue.dataloader.streaming_dataset import warn_of_rows_left_out
 from transfer_queue.errors import EndOfStream, InvalidRequest, StorageKeyNotFoundError, TimedOut
 from transfer_queue.interface import get_client
@@ -161,9 +163,9 @@ class ShardedLoader:
         timeout = run(client.connection.open(self._timeout))[1].seconds
 
         def fetch(step: int) -> Op[Lease]:
-            access, deadline = yield from client.connection.open(timeout)
+            session, deadline = yield from client.connection.open(timeout)
             take = m.TakeStep(self._sharding.task, plan, self._rank, step)
-            return (yield from client.lease(access, take, deadline, **self._options))
+            return (yield from take_lease(session, take, deadline, **self._options))
 
         while not self._prefetch:
             yield run(fetch(step))

@@ -9,7 +9,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from transfer_queue.checks import at_least
 from transfer_queue.client.api import TransferQueueClient
-from transfer_queue.client.steps import run
+from transfer_queue.client.drivers.blocking import run
+from transfer_queue.client.takes import describe_take, take
 from transfer_queue.codec.layouts import split_batch
 from transfer_queue.errors import EndOfStream, InvalidRequest, TimedOut, Unreachable
 from transfer_queue.metadata import BatchMeta
@@ -37,13 +38,13 @@ def default_fetch_batch_fn(
 ) -> Pair | tuple[None, None]:
     """A `fetch_batch_fn` that takes rows as the dataset does without one, for hooks to build on."""
     config = {**sampling_config, "partition_id": partition_id, "batch_index": batch_index}
-    take = tq_client.describe_take(data_fields, batch_size, partition_id, task_name, config, None)
-    return _read(tq_client, take) or (None, None)
+    request = describe_take(data_fields, batch_size, partition_id, task_name, config, None)
+    return _read(tq_client, request) or (None, None)
 
 
-def _read(client: TransferQueueClient, take: m.Take) -> Pair | None:
+def _read(client: TransferQueueClient, request: m.Take) -> Pair | None:
     try:
-        meta = run(client.take(take, None))
+        meta = run(take(client.connection, request, None))
     except Unreachable:
         raise
     except TimedOut:  # the stream is idle, not broken
@@ -141,9 +142,9 @@ class StreamingDataset(IterableDataset[Pair]):
 
     def _take(self, index: int) -> Pair | None:
         client, config = self.client, {**self.sampling_config, "batch_index": index}
-        take = client.describe_take(self.data_fields, self.batch_size, self.partition_id, self.task_name, config, None)
-        take.wait, take.until_consumed = True, self.should_check_consumption_status
-        return _read(client, take)
+        request = describe_take(self.data_fields, self.batch_size, self.partition_id, self.task_name, config, None)
+        request.wait, request.until_consumed = True, self.should_check_consumption_status
+        return _read(client, request)
 
     def _ask_hook(self, index: int) -> Pair | None:
         assert self.fetch_batch_fn

@@ -1,0 +1,143 @@
+"""Copies bytes out of extents, each from the best unit that has a copy. Gets, moves and saves all read this way."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.ranges import BUFFER_BITS, Ranges, plan_ranges, split_into_requests
+from transfer_queue.client.session import Session
+from transfer_queue.client.unit_client import UnitClient
+from transfer_queue.net.pools import Disconnected
+from transfer_queue.net.stream import Check
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.cells import Ints
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES, INLINE_BYTES, MAX_FIELDS
+from transfer_queue.runtime.buffers import Buffer
+from transfer_queue.runtime.workers import CORES, run_each
+
+_COPY_THREADS = min(CORES, 12)
+# These mostly wait, each with one extent in flight. So even a host with few cores has several.
+_NETWORK_THREADS = max(4, _COPY_THREADS)
+_HAS_FEW_CORES = _COPY_THREADS < _NETWORK_THREADS
+
+
+class ExtentMissing(Exception):
+    """An extent was not where it had been located. If that is because a unit did not answer, this names the unit."""
+
+    def __init__(self, silent_unit: Endpoint | None = None) -> None:
+        self.silent_unit = silent_unit
+
+
+def thread_count(session: Session, units: Sequence[m.UnitEntry]) -> int:
+    """How many threads should copy extents to or from these units."""
+    if _uses_shared_memory(session, units):
+        return _COPY_THREADS
+    return _NETWORK_THREADS
+
+
+def read_ranges(
+    session: Session,
+    buffers: list[Buffer],
+    addresses: Ints,
+    sizes: Ints,
+    places: Ints,
+    extents: dict[int, m.StoredExtent],
+    deadline: Deadline,
+) -> None:
+    """Copies each range of the store to its place in the buffers. Raises ExtentMissing if it must be located again.
+
+    A place is `index << BUFFER_BITS | offset`, where the index is that of a buffer. `extents` are by their ids.
+    """
+    if not sizes.any():
+        return
+    extent_ids, ranges = plan_ranges(addresses, sizes, places)
+    stored = [extents[extent_id] for extent_id in extent_ids]
+    sources = [_choose_source(session, extent) for extent in stored]
+
+    def read_request(request: Ranges) -> None:
+        unit = sources[request.extent[0]]
+        used = [0]
+        if len(stored) > 1:
+            used, request = request.renumbered()
+        extent_keys = [stored[index].extent_key for index in used]
+        _read_from(session, unit, lambda client, check: client.read(extent_keys, request, buffers, check), deadline)
+
+    if len(ranges.size) == 1:
+        read_request(ranges)
+        return
+    requests = split_into_requests(ranges, np.array([unit.unit_id for unit in sources]))
+    threads = thread_count(session, sources)
+    if _HAS_FEW_CORES and _uses_shared_memory(session, sources) and ranges.size.sum() < FRAME_BYTES:
+        threads = 1  # So small a copy is not worth waking another thread for.
+    run_each(read_request, requests, threads)
+
+
+def read_cells(
+    session: Session, wanted: list[tuple[Buffer, int]], extents: dict[int, m.StoredExtent], deadline: Deadline
+) -> None:
+    """As `read_ranges`, for the cells of one row. Each of `wanted` is a buffer, and the address to fill it from.
+
+    A small row on one unit comes back inside the unit's reply, with no planning and no pin.
+    """
+    buffers = [buffer for buffer, _ in wanted]
+    sources = [_choose_source(session, extent) for extent in extents.values()]
+    is_on_one_unit = bool(sources) and sources.count(sources[0]) == len(sources)
+    if is_on_one_unit:
+        inline = _inline_ranges(wanted, extents)
+        if inline is not None:
+            _read_from(session, sources[0], lambda client, check: client.read_inline(inline, buffers, check), deadline)
+            return
+    addresses = np.array([address for _, address in wanted], np.int64)
+    sizes = np.array([len(buffer) for buffer in buffers], np.int64)
+    places = np.arange(len(wanted)) << BUFFER_BITS
+    read_ranges(session, buffers, addresses, sizes, places, extents, deadline)
+
+
+def _inline_ranges(
+    wanted: list[tuple[Buffer, int]], extents: dict[int, m.StoredExtent]
+) -> list[tuple[int, int, int]] | None:
+    """The ranges of a `ReadInline`. Returns None if the cells are too large or too many, or one spans two extents."""
+    ranges = []
+    total = 0
+    for buffer, address in wanted:
+        offset = address % EXTENT_BYTES
+        size = len(buffer)
+        if offset + size > EXTENT_BYTES:
+            return None
+        ranges.append((extents[address >> EXTENT_BITS].extent_key, offset, size))
+        total += size
+    if total > INLINE_BYTES or len(ranges) > MAX_FIELDS:
+        return None
+    return ranges
+
+
+def _uses_shared_memory(session: Session, units: Sequence[m.UnitEntry]) -> bool:
+    return session.settings.transport == "auto" and all(map(session.is_near, units))
+
+
+def _choose_source(session: Session, extent: m.StoredExtent) -> m.UnitEntry:
+    """Of the units that have a copy, this prefers one that is alive, and then one on this host."""
+    roster = session.roster
+    holders = [roster[unit_id] for unit_id in extent.units if unit_id in roster]
+    if not holders:
+        raise ExtentMissing
+    if len(holders) == 1:
+        return holders[0]
+    return max(holders, key=lambda unit: (unit.alive, session.is_near(unit)))
+
+
+def _read_from(
+    session: Session, unit: m.UnitEntry, read: Callable[[UnitClient, Check], bool], deadline: Deadline
+) -> None:
+    """Makes one request of a unit. If it succeeds, its time does not count against the deadline."""
+    started = time.monotonic()
+    try:
+        was_found = read(session.unit_client(unit), session.unit_check(unit, deadline))
+    except Disconnected:
+        raise ExtentMissing(unit.endpoint) from None
+    if not was_found:
+        raise ExtentMissing
+    deadline.excuse(started)

@@ -1,0 +1,218 @@
+"""Moves bytes to and from one unit, in one of three ways.
+
+- Up to `INLINE_BYTES` travel inside the request or its reply, on a plain stream. A one-row call takes 0.25 ms that way,
+  against 0.4 ms by ZMQ.
+- If the unit is on this host, this process maps the unit's arena and copies the bytes itself. The unit pins the
+  allocation meanwhile.
+- Otherwise they go as ZMQ frames. With `client.transport: zmq`, everything goes by ZMQ.
+"""
+
+import contextlib
+import errno
+import functools
+import mmap
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from transfer_queue.client.answers import read_unit_answer
+from transfer_queue.client.ranges import Ranges, scatter
+from transfer_queue.client.unit_frames import as_frames, exchange, read_frames
+from transfer_queue.net.dealers import Dealer, open_dealer
+from transfer_queue.net.pools import Disconnected, NotListening, Pool
+from transfer_queue.net.stream import Check, Stream, dial
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.framing import HEADER
+from transfer_queue.protocol.limits import INLINE_BYTES
+from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.buffers import LARGE, Buffer, copy, join_into
+from transfer_queue.runtime.fork import close_after_fork
+
+T = TypeVar("T")
+C = TypeVar("C", Stream, Dealer)
+
+_POOL_SIZE = 8
+_FAULT_AROUND_BYTES = 64 << 10  # Linux maps this much of a shared file at each read fault.
+
+# A request that has had no reply for this many seconds is sent again on a new socket, and is then given twice as long.
+_LEAST_PATIENCE = 3.0
+# The network may just be slow, so a request is given this many times as long as the last one took.
+_PATIENCE_FACTOR = 3
+
+_INLINE_REPLY = list[bytes] | None
+_UNPIN = encode(m.Unpin())
+_decode_arena_offsets = msgspec.msgpack.Decoder(list[int] | None).decode
+
+
+class _NoReply(Exception):
+    """A socket has brought no reply for too long."""
+
+
+class UnitClient:
+    """Any thread may use it. Its methods raise Disconnected if the unit has gone."""
+
+    def __init__(self, endpoint: Endpoint, zmq_only: bool) -> None:
+        self.endpoint = endpoint
+        self._zmq_only = zmq_only
+        self._may_be_local = not zmq_only and sys.platform == "linux"  # This holds until a unix stream is refused.
+        self._arena: memoryview | None = None
+        self._patience = _LEAST_PATIENCE
+        self._local_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check, on_this_host=True))
+        self._tcp_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check))
+        self._dealers = Pool(_POOL_SIZE, endpoint, lambda _: open_dealer(endpoint))
+        close_after_fork.add(self)
+
+    def close(self) -> None:
+        self._may_be_local = False
+        self._arena = None  # A dead unit's pages take up memory for as long as any process maps them.
+        self._local_streams.close()
+        self._tcp_streams.close()
+        self._dealers.close()
+
+    def arena(self, check: Check) -> memoryview | None:
+        """The unit's shared memory, or None if this process can't map it."""
+        if self._arena is None and self._may_be_local:
+            try:
+                self._arena = self._local_streams.use(lambda stream: _map_arena(stream, check), check)
+            except NotListening:  # The unit is on another host, or in another container.
+                self._may_be_local = False
+        return self._arena
+
+    def write(self, extent_key: int, parts: list[Buffer], size: int, limit: int, check: Check) -> bool:
+        """Stores the parts as one extent of this size. Returns False if the unit is full."""
+        if size <= INLINE_BYTES:
+            data = bytearray(size)
+            join_into(memoryview(data), parts)
+            request = m.WriteInline(extent_key, data, limit)  # type: ignore[arg-type]
+            return bool(self._ask_inline(request, bool, check))
+
+        arena = self.arena(check)
+        if arena is None:
+            send = functools.partial(exchange, m.WriteFrames(extent_key, size, limit), as_frames(parts), bool)
+            return bool(self._over_tcp(self._dealers, send, check))
+
+        def copy_in(arena_offsets: list[int]) -> None:
+            (start,) = arena_offsets
+            allocation = arena[start : start + size]
+            if size >= LARGE:
+                # A read fault maps 16 pages, and a write fault only one. So reading first saves most of the faults.
+                np.frombuffer(allocation, np.uint8)[::_FAULT_AROUND_BYTES].max()
+            join_into(allocation, parts)
+
+        return self._while_pinned(m.Allocate(extent_key, size, limit), copy_in, check)
+
+    def read(self, extent_keys: list[int], ranges: Ranges, buffers: list[Buffer], check: Check) -> bool:
+        """Copies ranges of these extents into the buffers. Returns False if an extent has gone."""
+        arena = self.arena(check)
+        if arena is not None:
+            copy_out = functools.partial(_copy_from_arena, arena, ranges, buffers)
+            if self._while_pinned(m.Pin(extent_keys), copy_out, check):
+                return True
+            # An extent is not in memory. The unit can still send it, if it has only been spilled to disk.
+        return self._over_tcp(self._dealers, functools.partial(read_frames, extent_keys, ranges, buffers), check)
+
+    def read_inline(self, ranges: list[tuple[int, int, int]], buffers: list[Buffer], check: Check) -> bool:
+        """As `read`, for a few small ranges that each fill one buffer. A range is an extent_key, offset and size."""
+        found = self._ask_inline(m.ReadInline(ranges), _INLINE_REPLY, check)
+        if found is None:
+            return False
+        for buffer, data in zip(buffers, found):
+            copy(buffer, memoryview(data))
+        return True
+
+    def ask(self, request: m.Message, reply_type: Any, check: Check) -> Any:
+        """Sends a request that has no frames over ZMQ, and returns the reply."""
+        return self._over_tcp(self._dealers, functools.partial(exchange, request, [], reply_type), check)
+
+    def _ask_inline(self, request: m.WriteInline | m.ReadInline, reply_type: Any, check: Check) -> Any:
+        if self._zmq_only:
+            return self.ask(request, reply_type, check)
+        payload = encode(request)
+        if self._may_be_local:
+            try:
+                answer = self._local_streams.use(lambda stream: stream.ask(payload, check), check)
+                return read_unit_answer(answer, reply_type)
+            except NotListening:
+                self._may_be_local = False
+        answer = self._over_tcp(self._tcp_streams, lambda stream, check: stream.ask(payload, check), check)
+        return read_unit_answer(answer, reply_type)
+
+    def _while_pinned(self, request: m.Allocate | m.Pin, use: Callable[[list[int]], None], check: Check) -> bool:
+        """Calls `use` with the extents' offsets in the arena. Returns False if the unit gave none.
+
+        If `use` raises, the pool closes the stream, and that ends the pin too.
+        """
+
+        def pin_and_use(stream: Stream) -> bool:
+            arena_offsets = _decode_arena_offsets(stream.ask(encode(request), check))
+            if arena_offsets is not None:
+                use(arena_offsets)
+            stream.send(_UNPIN, check)
+            return arena_offsets is not None
+
+        return self._local_streams.use(pin_and_use, check)
+
+    def _over_tcp(self, pool: Pool[C], action: Callable[[C, Check], T], check: Check) -> T:
+        """Runs the action on one of the pool's sockets, and again on a new one if that is silent or fails once.
+
+        A socket can fail while its unit lives, as when a firewall forgets it. Every request is safe to repeat.
+        """
+        patience = self._patience
+        started = time.monotonic()
+        has_failed = False
+
+        def check_patience() -> None:
+            check()
+            if time.monotonic() > started + patience:
+                raise _NoReply
+
+        while True:
+            try:
+                result = pool.use(lambda connection: action(connection, check_patience), check_patience)
+            except _NoReply:
+                patience *= 2
+            except Disconnected:
+                check()
+                if has_failed:
+                    raise
+                has_failed = True
+            else:
+                self._patience = max(_LEAST_PATIENCE, _PATIENCE_FACTOR * (time.monotonic() - started))
+                return result
+            # Whatever broke this socket has probably broken the idle ones too.
+            self._tcp_streams.close_idle()
+            self._dealers.close_idle()
+            started = time.monotonic()
+
+
+def _copy_from_arena(arena: memoryview, ranges: Ranges, buffers: list[Buffer], arena_offsets: list[int]) -> None:
+    if len(arena_offsets) == 1:
+        starts = ranges.offset + arena_offsets[0]
+    else:
+        starts = ranges.offset + np.array(arena_offsets)[ranges.extent]
+    scatter(arena, starts, ranges.size, buffers, ranges.buffer, ranges.buffer_offset)
+
+
+def _map_arena(stream: Stream, check: Check) -> memoryview:
+    """Asks the unit for its arena's file descriptor, and maps it."""
+    stream.send(encode(m.MapArena()), check)
+    while True:
+        with contextlib.suppress(TimeoutError):
+            _, descriptors, flags, _ = socket.recv_fds(stream.socket, HEADER.size, 1)
+            break
+        check()
+    if not descriptors and flags & socket.MSG_CTRUNC:  # This process had no descriptor free to receive it in.
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    if not descriptors:
+        raise ConnectionResetError("the unit did not hand over its arena")
+    try:
+        return memoryview(mmap.mmap(descriptors[0], 0))  # mmap keeps a copy of the descriptor, which is close-on-exec.
+    finally:
+        os.close(descriptors[0])

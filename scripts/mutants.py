@@ -31,20 +31,20 @@ class Mutant(NamedTuple):
 MUTANTS = {
     "readers-pin-nothing": Mutant(
         path="unit/server.py",
-        right="self._pins[peer] += slots or ()",
-        wrong="(self._shelf.release if isinstance(request, m.Pin) else self._pins[peer].extend)(slots or ())",
+        right="self._pins[peer].extend(allocations)",
+        wrong="self._extents.unpin(allocations)",
         tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_reused"],
     ),
     "pin-released-before-zmq-has-sent": Mutant(
-        path="unit/server.py",
+        path="unit/frames.py",
         right="if tracker.done:",
         wrong="if True:",
         tests=[f"{COPIES}::test_memory_that_zmq_has_yet_to_send_is_not_reused"],
     ),
     "pinned-extent-is-spilled": Mutant(
-        path="unit/extents.py",
-        right="in queue.items() if not slot.pins",
-        wrong="in queue.items()",
+        path="unit/spill.py",
+        right="if not allocation.pins:",
+        wrong="if True:",
         tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_spilled"],
     ),
     "cancelled-put-commits": Mutant(

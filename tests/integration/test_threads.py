@@ -3,6 +3,7 @@
 import threading
 
 import psutil
+import pytest
 from support import eventually, intact, numbered
 
 import transfer_queue as tq
@@ -31,6 +32,22 @@ def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path
         store.start("controller")
         store.admin.await_units(["extra"], timeout=15)
         assert any("Ray does not answer" in line for line in home.read_log())
+    finally:
+        unit.stop()
+
+
+def test_a_unit_that_could_not_save_its_controller_joins_when_asked_again(start_store, tmp_path):
+    store = start_store(num_data_storage_units=1)
+    state_folder = StateFolder(tmp_path / "unit")
+    unit = UnitServer("127.0.0.1", UnitSettings("extra", 64 * MIB), state_folder)
+    unit.start(lambda *_: None)
+    try:
+        state_folder.path.rename(tmp_path / "away")
+        with pytest.raises(FileNotFoundError):
+            unit.join(store.endpoint)
+        (tmp_path / "away").rename(state_folder.path)
+        unit.join(store.endpoint)
+        store.admin.await_units(["extra"], timeout=15)
     finally:
         unit.stop()
 

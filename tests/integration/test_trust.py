@@ -109,6 +109,17 @@ def test_junk_and_truncated_or_oversized_frames_are_dropped_and_counted(start_st
     still_serves(store)
 
 
+def test_a_unit_refuses_a_read_whose_index_is_negative(start_store):
+    store = start_store()
+    index, offset, size = (number.to_bytes(8, "little", signed=True) for number in (-1, 0, 4))
+    before = refused(store)[1]
+    with dealer(endpoints(store)[1]) as connection:
+        connection.send(encode(m.WriteInline(5, b"data", MAX_UNIT_MESSAGE)))
+        connection.send(encode(m.ReadFrames([5], index, offset, size)))
+        eventually(lambda: refused(store)[1] > before)
+    still_serves(store)
+
+
 def test_a_unit_survives_mutated_requests_from_a_holder_of_the_token(start_store):
     store, rng = start_store(), random.Random(0)
     unit, numbers = endpoints(store)[1], [n.to_bytes(8, "little") for n in range(9)]

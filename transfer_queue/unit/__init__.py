@@ -1,1 +1,10 @@
-"""A storage unit: extents in an arena, served as opaque bytes."""
+"""A storage unit: a process that keeps extents in memory, and serves them as opaque bytes.
+
+server.py      answers the clients' requests
+frames.py      moves large extents to and from other hosts, as ZMQ frames
+heartbeat.py   tells the controller how the unit is, and learns which extents to free
+extents.py     knows where each extent lies, and says when its memory may be reused
+spill.py       moves extents to disk when memory is full
+repack.py      slides small extents together, so that whole pages come free
+arena.py       divides a file into allocations, and counts its pages
+"""

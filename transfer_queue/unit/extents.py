@@ -1,250 +1,213 @@
-"""The extents of one unit, in its arena or spilled to disk."""
+"""The extents of one unit: where each lies, and when its memory may be reused.
+
+An extent is an immutable run of bytes that a put wrote, named by the `extent_key` that its writer chose. It lies in an
+allocation, in the arena in memory or spilled to disk.
+
+When may an extent's memory be reused?
+--------------------------------------
+When both of these are true, in either order. No timer ever frees an extent or ends a pin.
+
+1. The controller has told the unit to free it, in the reply to a heartbeat (`heartbeat.py`). It decides so when no
+   cell refers to the extent any more, because its rows were cleared, overwritten or moved. It also decides so when
+   the extent will never be committed, because its writer has gone or has given it up. But it keeps the reply from
+   naming an extent while any client has a *hold* on it (`controller/handlers/membership.py`). A checkpoint holds
+   every extent, and a get holds its extents when it tries again. A hold ends when its client releases it or is gone,
+   and when the controller restarts.
+
+2. No *pin* remains on its allocation. The unit counts a pin for each copy in progress:
+   - A client on this host copies into the arena or out of it by itself. Its pin lasts from its `Allocate` or `Pin`
+     until its `Unpin`, or until its stream closes (`server.py`).
+   - The unit receives or sends the extent as ZMQ frames. ZMQ sends straight from the arena after `send` has returned,
+     so that pin lasts until ZMQ has let go of the last frame (`frames.py`).
+
+So a hold, in the controller, keeps an extent readable. A pin, in the unit, only keeps the bytes under a copy that has
+begun. A new read of a freed extent is told at once that it is gone, even while pins remain, and the client then asks
+the controller where its rows are now. `ExtentStore._reclaim` is where the two conditions meet.
+
+The unit frees an extent without being given its extent key in three cases, and pins still apply in each. The
+controller may tell it to start over, after giving it up for lost; then it frees them all. A write's frames may not add
+up to its size. And a writer may allocate the same extent key again, which replaces its first attempt.
+
+Memory is also reused when a live extent leaves it: spilling (`spill.py`) copies the extent to disk, and repacking
+(`repack.py`) copies it to a lower address. Both move only an allocation that has no pin. Neither waits for the
+controller or for holds, because the extent stays readable under its extent key.
+"""
 
 import mmap
 import os
-import shutil
 import sys
-import tempfile
 import time
-from collections import OrderedDict
 from collections.abc import Iterable
-from pathlib import Path
 
 from msgspec import Struct
 
-from transfer_queue.errors import ConfigError, InvalidRequest
-from transfer_queue.protocol.limits import EXTENT_BYTES
+from transfer_queue.errors import InvalidRequest
 from transfer_queue.protocol.messages import UnitLimits
 from transfer_queue.runtime import libc
-from transfer_queue.runtime.buffers import allocate
-from transfer_queue.unit.arena import PAGE, Arena
-
-_MAX_SPILL = 1 << 42
-# Spilling leaves a tenth of the disk free, within these bounds: the controller's journal may be on it too.
-_LEAST_DISK_LEFT = 8 << 20
-_MOST_DISK_LEFT = 4 << 30
-
-# Small extents share pages, so a few survivors can keep many in use. Those up to this size are packed together again.
-_REPACKED_BYTES = 16 * PAGE
-_WASTE_WORTH_REPACKING = 64 * PAGE
-_REPACKED_AT_ONCE = 200  # a few milliseconds' work
+from transfer_queue.unit.arena import Allocation, Arena, nameless_file
+from transfer_queue.unit.repack import Repacker
+from transfer_queue.unit.spill import Spiller
 
 
 class UnitSettings(Struct):
+    """What a unit is started with."""
+
     name: str
-    budget: int  # for all the units of the host; the controller says what share is this one's
-    high_water: float = 0.75
-    keep_warm: float = 600.0
+    budget: int  # bytes for all the units of the host; the controller says what share is this one's
+    high_water: float = 0.75  # the unit only passes this and `row_limit` on to the controller
+    keep_warm: float = 600.0  # seconds for which freed pages are kept for the next write
     row_limit: int | None = None
     spill_path: str | None = None
-    spill_threshold: int = 0
-
-
-class Allocation(Struct, gc=False):
-    start: int
-    size: int
-    spilled: bool = False
-    pins: int = 0
-    freed: bool = False
+    spill_threshold: int = 0  # extents of at least this many bytes are spilled before the others
 
 
 class ExtentStore:
-    """Not thread-safe. A slot's memory is neither reused nor spilled while it is pinned."""
+    """All the extents of a unit. It is not thread-safe: the server's thread and the heartbeat's share one lock."""
 
     def __init__(self, settings: UnitSettings) -> None:
-        self.settings = settings
-        self.arena = Arena(_memory_file(), settings.budget)
-        if sys.platform == "linux":
-            libc.seal_size(self.arena.descriptor)
+        self.arena = _open_arena_in_memory(settings.budget)
         self.memory = memoryview(mmap.mmap(self.arena.descriptor, self.arena.size))
-        self.disk = _spill_space(settings.spill_path) if settings.spill_path else None
-        self.unconfirmed: set[int] = set()
-        self._open_limit = 0  # until the controller says
-        self._slots: dict[int, Allocation] = {}
-        self._to_repack: list[Allocation] = []  # highest address first
-        self._least_waste = 0  # since the last repacking began
-        # What to spill, oldest first: extents at or over the threshold, then the others.
-        self._in_memory: tuple[OrderedDict[int, Allocation], ...] = (OrderedDict(), OrderedDict())
+        self.repacker = Repacker(self.arena, self.memory)
+        self.spiller: Spiller | None = None
+        if settings.spill_path:
+            self.spiller = Spiller(self.arena, self.memory, settings.spill_path, settings.spill_threshold)
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._slots
+        self.unconfirmed: set[int] = set()  # extent keys that the controller has not yet said were committed
+        self._allocations: dict[int, Allocation] = {}  # by extent key
+        self._keep_warm = settings.keep_warm
+        self._open_limit = 0  # so the unit takes no write without a ticket until the controller has set its limits
+
+    def __contains__(self, extent_key: int) -> bool:
+        return extent_key in self._allocations
 
     def set_limits(self, limits: UnitLimits) -> None:
         self.arena.capacity = limits.capacity
         self._open_limit = limits.open_limit
 
-    def allocate(self, key: int, size: int, limit: int) -> Allocation | None:
-        """A pinned slot, or None if the unit is full. `limit` is that of the writer's ticket, or 0."""
-        if key in self._slots:
-            self.free([key])
+    # Writing and reading
+
+    def allocate(self, extent_key: int, size: int, limit: int) -> Allocation | None:
+        """Returns an allocation that is pinned for its writer, or None if the unit is full.
+
+        `limit` is how full the writer's ticket lets the arena become, or 0 if the writer has no ticket.
+        """
+        if extent_key in self._allocations:
+            self.free([extent_key])
         limit = min(limit or self._open_limit, self.arena.capacity)
         if size > limit:  # spilling would not help
             return None
-        while (start := self.arena.allocate(size, limit)) is None:
-            if not self._spill_one():
-                return None
-        slot = self._slots[key] = Allocation(start, size, pins=1)
-        self.unconfirmed.add(key)
-        if self.disk:
-            self._queue(slot)[key] = slot
-        return slot
 
-    def stash(self, key: int, data: bytes, limit: int) -> bool:
-        if key in self._slots:  # its writer heard nothing, and has sent it again
+        start = self.arena.allocate(size, limit)
+        while start is None:
+            if self.spiller is None or not self.spiller.spill_one():
+                return None
+            start = self.arena.allocate(size, limit)
+
+        allocation = Allocation(start, size, pins=1)
+        self._allocations[extent_key] = allocation
+        self.unconfirmed.add(extent_key)
+        if self.spiller:
+            self.spiller.add_candidate(extent_key, allocation)
+        return allocation
+
+    def write_inline(self, extent_key: int, data: bytes, limit: int) -> bool:
+        """Stores a small extent that came inside its request. Returns False if the unit is full."""
+        if extent_key in self._allocations:  # its writer got no answer, and has sent it again
             return True
-        if (slot := self.allocate(key, len(data), limit)) is not None:
-            self.memory[slot.start : slot.start + slot.size] = data
-            self.release([slot])
-        return slot is not None
+        allocation = self.allocate(extent_key, len(data), limit)
+        if allocation is None:
+            return False
+        self.memory[allocation.start : allocation.start + allocation.size] = data
+        self.unpin([allocation])
+        return True
 
-    def fetch(self, ranges: Iterable[tuple[int, int, int]]) -> list[memoryview] | None:
-        """Views that hold only until the shelf next changes."""
-        found = []
-        for key, first, size in ranges:
-            if (slot := self._slots.get(key)) is None:
+    def read_inline(self, ranges: Iterable[tuple[int, int, int]]) -> list[memoryview] | None:
+        """Returns the bytes of each range, or None if an extent is gone.
+
+        Nothing is pinned, so the caller must copy the views before it gives up the lock.
+        """
+        views = []
+        for extent_key, offset, size in ranges:
+            allocation = self._allocations.get(extent_key)
+            if allocation is None:
                 return None
-            if first + size > slot.size:
+            if offset + size > allocation.size:
                 raise InvalidRequest("a range is out of bounds")
-            if slot.spilled:
-                found.append(self.read_spilled(slot, first, first + size))
-            else:
-                found.append(self.memory[slot.start + first : slot.start + first + size])
-        return found
+            views.append(self.read(allocation, offset, size))
+        return views
 
-    def pin(self, keys: Iterable[int]) -> list[Allocation] | None:
+    def read(self, allocation: Allocation, offset: int, size: int) -> memoryview:
+        """Returns a view of the arena, or a copy if the extent is spilled."""
+        if allocation.spilled:
+            assert self.spiller
+            return self.spiller.read(allocation, offset, size)
+        start = allocation.start + offset
+        return self.memory[start : start + size]
+
+    # Pinning and freeing
+
+    def pin(self, extent_keys: Iterable[int]) -> list[Allocation] | None:
+        """Pins all of these extents. If one of them is gone, it pins none and returns None."""
         try:
-            slots = [self._slots[key] for key in keys]
+            allocations = [self._allocations[extent_key] for extent_key in extent_keys]
         except KeyError:
             return None
-        for slot in slots:
-            slot.pins += 1
-        return slots
+        for allocation in allocations:
+            allocation.pins += 1
+        return allocations
 
-    def release(self, slots: Iterable[Allocation]) -> None:
-        for slot in slots:
-            slot.pins -= 1
-            self._reclaim(slot)
+    def unpin(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            allocation.pins -= 1
+            self._reclaim(allocation)
 
-    def free(self, keys: Iterable[int]) -> None:
-        for key in keys:
-            if (slot := self._slots.pop(key, None)) is not None:
-                self.unconfirmed.discard(key)
-                self._queue(slot).pop(key, None)
-                slot.freed = True
-                self._reclaim(slot)
+    def free(self, extent_keys: Iterable[int]) -> None:
+        """Forgets these extents at once. The memory of each is reused once it has no pin."""
+        for extent_key in extent_keys:
+            allocation = self._allocations.pop(extent_key, None)
+            if allocation is None:
+                continue
+            self.unconfirmed.discard(extent_key)
+            if self.spiller:
+                self.spiller.remove_candidate(extent_key, allocation)
+            allocation.freed = True
+            self._reclaim(allocation)
 
     def free_all(self) -> None:
-        self.free(list(self._slots))
+        self.free(list(self._allocations))
 
-    def read_spilled(self, slot: Allocation, first: int, last: int) -> memoryview:
-        assert self.disk
-        data = allocate(last - first)
-        if os.preadv(self.disk.descriptor, [data], slot.start + first) != len(data):
-            raise OSError("the spill file was cut short")
-        return data
+    def _reclaim(self, allocation: Allocation) -> None:
+        """Gives the allocation back to its arena, if its extent is freed and its last pin has gone."""
+        if not allocation.freed or allocation.pins:
+            return
+        arena = self.arena
+        if allocation.spilled:
+            assert self.spiller
+            arena = self.spiller.disk
+        arena.free(allocation.start, allocation.size, time.monotonic())
 
-    def trim(self) -> None:
-        within_share = self.arena.resident <= self.arena.capacity
-        self.arena.trim(time.monotonic() - self.settings.keep_warm * within_share)
-        if self.disk:
-            self.disk.trim(time.monotonic())
-        self._start_repacking_if_due()
+    # Upkeep
 
-    @property
-    def is_repacking(self) -> bool:
-        return bool(self._to_repack)
-
-    def _start_repacking_if_due(self) -> None:
-        waste = self.arena.used - self.arena.allocated
-        self._least_waste = min(self._least_waste, waste)
-        # Some waste can't be mended, such as the ends of large extents. So it must also have grown since last time.
-        worth_it = max(_WASTE_WORTH_REPACKING, self.arena.allocated // 8, 2 * self._least_waste)
-        if waste > worth_it and not self.is_repacking:
-            small = [slot for slot in self._slots.values() if slot.size <= _REPACKED_BYTES and not slot.spilled]
-            self._to_repack = sorted(small, key=lambda slot: -slot.start)
-            self._least_waste = waste
-
-    def repack_some(self) -> None:
-        """Slides small extents down into the lowest holes. Clients know an extent by its key, so none can tell."""
+    def tidy(self) -> None:
+        """Gives idle pages back to the system, and starts repacking if that is due."""
         now = time.monotonic()
-        for _ in range(min(_REPACKED_AT_ONCE, len(self._to_repack))):
-            slot = self._to_repack.pop()
-            if slot.freed or slot.spilled:
-                continue
-            if slot.pins:
-                self._least_waste = 0  # so that there is another pass
-                continue
-            start = self.arena.allocate(slot.size, limit=self.arena.size)
-            if start is None:
-                continue
-            if start < slot.start:
-                self.memory[start : start + slot.size] = self.memory[slot.start : slot.start + slot.size]
-                self.arena.free(slot.start, slot.size, now)
-                slot.start = start
-            else:
-                self.arena.free(start, slot.size, now)
-
-    def spill_room(self) -> int:
-        """How many more bytes may be spilled; 0 if not even one full extent."""
-        if self.disk is None:
-            return 0
-        disk = os.fstatvfs(self.disk.descriptor)
-        kept_free = min(max(disk.f_blocks * disk.f_frsize // 10, _LEAST_DISK_LEFT), _MOST_DISK_LEFT)
-        reusable = self.disk.resident - self.disk.used
-        room = min(disk.f_bavail * disk.f_frsize - kept_free + reusable, self.disk.capacity - self.disk.used)
-        return room if room >= EXTENT_BYTES else 0
+        if self.arena.resident > self.arena.capacity:  # the unit's share has shrunk, so it keeps nothing warm
+            self.arena.trim(freed_before=now)
+        else:
+            self.arena.trim(freed_before=now - self._keep_warm)
+        if self.spiller:
+            self.spiller.disk.trim(freed_before=now)
+        self.repacker.start_if_due(self._allocations.values())
 
     def close(self) -> None:
         os.close(self.arena.descriptor)
-        if self.disk:
-            os.close(self.disk.descriptor)
-
-    def _queue(self, slot: Allocation) -> "OrderedDict[int, Allocation]":
-        return self._in_memory[slot.size < self.settings.spill_threshold]
-
-    def _reclaim(self, slot: Allocation) -> None:
-        if slot.freed and not slot.pins:
-            space = self.disk if slot.spilled and self.disk else self.arena
-            space.free(slot.start, slot.size, time.monotonic())
-
-    def _spill_one(self) -> bool:
-        victims = ((key, slot) for queue in self._in_memory for key, slot in queue.items() if not slot.pins)
-        if self.disk is None or not self.spill_room() or (victim := next(victims, None)) is None:
-            return False
-        key, slot = victim
-        if (start := self.disk.allocate(slot.size, self.disk.capacity)) is None:
-            return False
-        try:
-            whole = (
-                os.pwrite(self.disk.descriptor, self.memory[slot.start : slot.start + slot.size], start) == slot.size
-            )
-        except OSError:
-            whole = False
-        if whole:
-            self.arena.free(slot.start, slot.size, time.monotonic())
-            slot.start, slot.spilled = start, True
-            del self._queue(slot)[key]
-        else:  # the disk is full, and so the unit is
-            self.disk.free(start, slot.size, 0)
-        return whole
+        if self.spiller:
+            os.close(self.spiller.disk.descriptor)
 
 
-def _memory_file() -> int:
-    if sys.platform == "linux":
-        return libc.memfd_create("transfer-queue-arena")
-    return _nameless_file(None)
-
-
-def _nameless_file(folder: str | None) -> int:
-    """The kernel removes it when the unit ends, however that happens."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        return os.dup(file.fileno())
-
-
-def _spill_space(path: str) -> Arena:
-    folder = Path(path).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return Arena(_nameless_file(str(folder)), min(shutil.disk_usage(folder).total, _MAX_SPILL))
-    except OSError as error:
-        raise ConfigError(f"ssd_offload.path {path!r} can't be used: {error}") from error
+def _open_arena_in_memory(capacity: int) -> Arena:
+    if sys.platform != "linux":
+        return Arena(nameless_file(None), capacity)
+    arena = Arena(libc.memfd_create("transfer-queue-arena"), capacity)
+    libc.seal_size(arena.descriptor)
+    return arena

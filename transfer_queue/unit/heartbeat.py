@@ -1,0 +1,125 @@
+"""A unit's heartbeat: its one stream to the controller, on a thread of its own.
+
+The unit sends a `Heartbeat`, which says how full it is, and waits. The controller answers as soon as it has extents to
+free or new limits, and otherwise after half a second. The unit obeys the `HeartbeatReply` and sends the next heartbeat
+at once, which also confirms that it has obeyed. The other end is `controller/handlers/membership.py`.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from transfer_queue.net.server import Server
+from transfer_queue.net.stream import Stream, dial, within
+from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.threads import supervised
+from transfer_queue.unit.extents import ExtentStore
+
+_DIAL_SECONDS = 5.0
+_REPLY_SECONDS = 30.0
+_PAUSE_BEFORE_REDIAL = 0.1
+_PAUSE_AFTER_ERROR = 1.0
+_PAUSE_AFTER_STARTING_OVER = 0.2
+
+# A busy unit sends many heartbeats a second, but lists its unconfirmed extents only about as often as an idle one.
+_SECONDS_BETWEEN_LISTS = 0.4
+_MOST_UNCONFIRMED_LISTED = 100_000
+
+_decode_reply = msgspec.msgpack.Decoder(m.HeartbeatReply).decode
+
+
+class HeartbeatSender:
+    """Keeps a unit joined to its controller, and dials again whenever the stream ends.
+
+    `lock` guards `extents`. `on_orphaned` is called each time that the controller can't be reached.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        info: m.UnitInfo,
+        extents: ExtentStore,
+        lock: threading.Lock,
+        on_orphaned: Callable[[], None] | None,
+    ) -> None:
+        self.controller: Endpoint | None = None
+        self.crash: BaseException | None = None  # what ended the thread, for the server to raise
+        self._server = server
+        self._info = info
+        self._extents = extents
+        self._lock = lock
+        self._on_orphaned = on_orphaned
+        self._stopped = threading.Event()
+
+    def start(self, controller: Endpoint) -> None:
+        self.controller = controller
+        supervised("tq-heartbeat", lambda: self._stay_joined(controller), self._on_crash)
+
+    def stop(self) -> None:
+        """Does not wait for the thread, which obeys no reply after this."""
+        self._stopped.set()
+
+    def _on_crash(self, error: BaseException) -> None:
+        self.crash = error
+
+    def _stay_joined(self, controller: Endpoint) -> None:
+        while not self._stopped.is_set():
+            try:
+                self._join_once(controller)
+            except Exception:  # such as a MemoryError. To end would lose the extents, so it tries again.
+                self._server.log.exception("the heartbeat failed")
+                self._stopped.wait(_PAUSE_AFTER_ERROR)
+
+    def _join_once(self, controller: Endpoint) -> None:
+        try:
+            with contextlib.closing(dial(controller, within(_DIAL_SECONDS))) as stream:
+                self._server.log.info("joined %r", controller)
+                self._beat(stream)
+        except OSError:
+            if self._on_orphaned and not self._stopped.is_set():
+                self._on_orphaned()
+            self._stopped.wait(_PAUSE_BEFORE_REDIAL)
+
+    def _beat(self, stream: Stream) -> None:
+        """Sends heartbeats and obeys their replies, until the stream fails or the unit stops."""
+        next_list_at = 0.0
+        while not self._stopped.is_set():
+            with self._lock:
+                heartbeat = self._describe_unit()
+                if time.monotonic() > next_list_at:
+                    next_list_at = time.monotonic() + _SECONDS_BETWEEN_LISTS
+                    heartbeat.unconfirmed = list(itertools.islice(self._extents.unconfirmed, _MOST_UNCONFIRMED_LISTED))
+
+            reply = _decode_reply(stream.ask(encode(heartbeat), within(_REPLY_SECONDS)))
+
+            with self._lock:
+                if self._stopped.is_set():  # the arena may be closed by now
+                    return
+                self._obey(reply)
+            if reply.start_over:
+                # The controller takes the unit back only once it is empty, and copies in progress keep their pins.
+                self._stopped.wait(_PAUSE_AFTER_STARTING_OVER)
+
+    def _describe_unit(self) -> m.Heartbeat:
+        arena = self._extents.arena
+        heartbeat = m.Heartbeat(self._info, used=arena.used, resident=arena.resident, refused=self._server.refused)
+        spiller = self._extents.spiller
+        if spiller:
+            heartbeat.spilled = spiller.disk.used
+            heartbeat.spill_room = spiller.room()
+        return heartbeat
+
+    def _obey(self, reply: m.HeartbeatReply) -> None:
+        if reply.limits:
+            self._extents.set_limits(reply.limits)
+        self._extents.free(reply.free)
+        self._extents.unconfirmed.difference_update(reply.confirmed)
+        if reply.start_over:
+            self._server.log.warning("the controller had given this unit up; it starts again empty")
+            self._extents.free_all()

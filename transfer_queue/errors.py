@@ -1,4 +1,8 @@
-"""Every error that the store raises. They cross the wire by class name."""
+"""Every error that the store raises.
+
+Most also derive from the built-in error that a caller would expect, such as ValueError or TimeoutError. A server sends
+an error as its class's name and its message, and the client raises it again from `BY_NAME`.
+"""
 
 from collections.abc import Sequence
 
@@ -7,8 +11,10 @@ class TransferQueueError(RuntimeError):
     """The base of all the store's errors."""
 
     def __str__(self) -> str:
-        # KeyError would quote the message.
-        return str(self.args[0]) if self.args else ""
+        # Without this, the errors that derive from KeyError would put their message in quotes.
+        if not self.args:
+            return ""
+        return str(self.args[0])
 
 
 class InvalidRequest(TransferQueueError, ValueError):
@@ -64,7 +70,7 @@ class OutOfResources(TransferQueueError):
 
 
 class OutcomeUnknown(TimedOut):
-    """A change was sent but not confirmed: all of it took effect, or none."""
+    """A change was sent but not confirmed. Either all of it took effect, or none of it did."""
 
 
 class LeaseLost(TransferQueueError):
@@ -74,11 +80,11 @@ class LeaseLost(TransferQueueError):
 class EndOfStream(TransferQueueError):
     """The partition is sealed and has no more rows for this task."""
 
-    LEFT_OUT = "; never handed out: "
+    LEFT_OUT = "; never handed out: "  # in the message, this comes before `left_out`
 
     @property
     def left_out(self) -> str:
-        """In words, the rows that were lost, set aside or never completed; empty if there are none."""
+        """Describes the rows that were lost, set aside or never completed. It is empty if there are none."""
         return str(self).partition(self.LEFT_OUT)[2]
 
 
@@ -108,8 +114,12 @@ BY_NAME = {
     if isinstance(kind, type) and issubclass(kind, TransferQueueError)
 }
 
+_LONGEST_NAME = 80  # characters
+
 
 def some(items: Sequence[object], most: int = 5) -> str:
-    """Names the first few of many things, for a message."""
-    named = ", ".join(repr(item)[:80] for item in items[:most])
-    return named if len(items) <= most else f"{named} and {len(items) - most:,} more"
+    """Names the first few of many things, for a message: `some(range(9), 2)` is "0, 1 and 7 more"."""
+    named = ", ".join(repr(item)[:_LONGEST_NAME] for item in items[:most])
+    if len(items) <= most:
+        return named
+    return f"{named} and {len(items) - most:,} more"

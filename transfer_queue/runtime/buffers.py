@@ -1,4 +1,4 @@
-"""Copying byte ranges between buffers."""
+"""Copies bytes between buffers, in the host's memory or on a device, by the quickest way for their size."""
 
 from typing import Protocol, TypeAlias
 
@@ -9,8 +9,12 @@ from transfer_queue.runtime.recycling import allocate as allocate
 
 Ints = NDArray[np.int64]
 
-# Below this, handing over the GIL costs more than the copy.
+# A copy of at least this many bytes lets go of the GIL. For a smaller one, that would cost more than the copy.
 LARGE = 128 << 10
+
+# More ranges than this, all of one small size, are copied by a single numpy assignment instead of a loop.
+_MANY_RANGES = 32
+_SMALL_RANGE_BYTES = 1024
 
 
 class DeviceBuffer(Protocol):
@@ -26,6 +30,7 @@ Buffer: TypeAlias = "memoryview | DeviceBuffer"
 
 
 def copy(target: Buffer, source: Buffer) -> None:
+    """The two have the same length, and at most one of them is on a device."""
     if not isinstance(source, memoryview):
         assert isinstance(target, memoryview)
         source.copy_to(target)
@@ -38,25 +43,29 @@ def copy(target: Buffer, source: Buffer) -> None:
 
 
 def join_into(target: memoryview, parts: list[Buffer]) -> None:
-    at = 0
+    """Copies the parts into the target, end to end."""
+    start = 0
     for part in parts:
-        end = at + len(part)
-        copy(target[at:end], part)
-        at = end
+        end = start + len(part)
+        copy(target[start:end], part)
+        start = end
 
 
 def copy_ranges(target: Buffer, to: Ints, source: memoryview, start: Ints, sizes: Ints) -> None:
+    """For each i, copies `sizes[i]` bytes from `start[i]` in the source to `to[i]` in the target."""
+    if isinstance(target, memoryview) and len(sizes) > _MANY_RANGES:
+        size = int(sizes[0])
+        if size <= _SMALL_RANGE_BYTES and (sizes == size).all():
+            _overlapping_items(target, size)[to] = _overlapping_items(source, size)[start]
+            return
     on_host = isinstance(target, memoryview)
-    if isinstance(target, memoryview) and len(sizes) > 32 and sizes[0] <= 1024 and (sizes == sizes[0]).all():
-        _items(target, int(sizes[0]))[to] = _items(source, int(sizes[0]))[start]
-        return
     for at, first, size in zip(to.tolist(), start.tolist(), sizes.tolist()):
-        if on_host and size < LARGE:
+        if on_host and size < LARGE:  # as `copy` would do, without a call for each range
             target[at : at + size] = source[first : first + size]  # type: ignore[index]
         else:
             copy(target[at : at + size], source[first : first + size])
 
 
-def _items(buffer: memoryview, size: int) -> np.ndarray[tuple[int], np.dtype[np.void]]:
-    """The buffer as overlapping items, one starting at each byte."""
+def _overlapping_items(buffer: memoryview, size: int) -> np.ndarray[tuple[int], np.dtype[np.void]]:
+    """Returns a view whose item i is the `size` bytes from offset i, so that an array of offsets can index it."""
     return np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))

@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of work that makes only lasting objects."""
+"""Keeps Python's garbage collector out of work that makes only lasting objects, such as an import."""
 
 import contextlib
 import gc
@@ -7,11 +7,14 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """Collecting among them frees nothing, and soon sets off a full collection: 130 ms once torch is loaded."""
-    collecting = gc.isenabled()
+    """Turns the collector off for the block.
+
+    Among lasting objects it would free nothing, and would soon start a full collection: 130 ms once torch is loaded.
+    """
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if collecting:
+        if was_enabled:
             gc.enable()

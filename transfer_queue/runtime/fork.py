@@ -1,7 +1,7 @@
-"""What a forked child must let go of.
+"""Makes a forked child let go of what it inherited. Whatever is added to `close_after_fork` is closed in the child.
 
-A child that kept its parent's streams would hide the parent's death, one that kept its mappings would keep a dead
-unit's memory, and one that kept a lock would hold it for ever.
+A child that kept its parent's streams would hide the parent's death. One that kept its mappings would keep a dead
+unit's memory, and one that kept a lock would never release it.
 """
 
 import os

@@ -20,7 +20,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memfd_create(name: str) -> int:
-    """A file that lives in memory, and can be sealed."""
+    """Returns the descriptor of a new file that lives in memory, and can be sealed."""
     descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         number = ctypes.get_errno()
@@ -29,12 +29,12 @@ def memfd_create(name: str) -> int:
 
 
 def seal_size(descriptor: int) -> None:
-    """Nobody who is given the descriptor can then shrink the file under another's mapping."""
+    """Fixes the file's size, so that nobody who is given the descriptor can shrink it under another's mapping."""
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
 
 
 def punch_hole(descriptor: int, start: int, size: int) -> bool:
-    """Gives the range's pages back to the system. False where the kernel or the file system can't."""
+    """Gives the range's pages back to the system. Returns False where the kernel or the file system can't."""
     mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
     status: int = _libc.fallocate(descriptor, mode, ctypes.c_int64(start), ctypes.c_int64(size))
     return status == 0

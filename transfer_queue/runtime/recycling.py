@@ -1,4 +1,8 @@
-"""Large buffers that are used again once nothing refers to them: faulting pages in costs more than a copy."""
+"""Allocates buffers, and uses the large ones again: faulting new pages in costs more than copying into them.
+
+A large buffer is a view of a block. When nothing refers to the buffer any more, its block becomes idle, and the next
+buffer of about that size gets it. A thread drops the blocks that stay idle.
+"""
 
 import contextlib
 import functools
@@ -11,57 +15,88 @@ from numpy.typing import NDArray
 
 from transfer_queue.runtime.threads import supervised
 
-_SMALLEST = 128 << 10
-_MOST_BYTES = 512 << 20
-_MOST_BLOCKS = 256
-_KEEP_SECONDS = 10.0
+Block = NDArray[np.uint8]
 
-# Oldest first. A finaliser may run at any point on any thread, so there is no lock: each `pop` is atomic.
-_idle: dict[int, tuple[float, NDArray[np.uint8]]] = {}
-_swept_in: set[int] = set()  # process ids
+_SMALLEST_RECYCLED = 128 << 10
+_MOST_IDLE_BYTES = 512 << 20
+_MOST_IDLE_BLOCKS = 256
+_KEEP_SECONDS = 10.0
+_SWEEP_SECONDS = 1.0
+_SIZE_BITS = 4  # a block's size has this many significant bits, so that sizes recur; that adds at most an eighth
+_WARM_HEAP_BYTES = 16 << 20
+
+# The idle blocks by `id`, oldest first, each with the time at which it became idle. A finaliser may add one at any
+# point on any thread, so there is no lock. Instead, loops go over a copy, and whoever pops a block owns it.
+_idle: dict[int, tuple[float, Block]] = {}
+_processes_with_sweeper: set[int] = set()  # a forked child inherits this set, but not the thread
 
 os.register_at_fork(after_in_child=_idle.clear)
 
 
 def allocate(size: int) -> memoryview:
-    """Uninitialised. numpy asks for huge pages, which fault in far faster than small ones."""
-    if not _SMALLEST <= size <= _MOST_BYTES:
+    """Returns uninitialised memory. It comes from numpy, which asks for huge pages: those fault in far faster."""
+    if not _SMALLEST_RECYCLED <= size <= _MOST_IDLE_BYTES:
         return np.empty(size, np.uint8).data
-    if os.getpid() not in _swept_in:
-        _swept_in.add(os.getpid())
-        with contextlib.suppress(RuntimeError):  # no thread is to be had; the bounds on what is kept still hold
-            supervised("tq-recycling", _sweep, on_crash=lambda _: _swept_in.clear())  # the next call starts another
-    rounded = size + -size % (1 << size.bit_length() - 4)  # up by at most an eighth, so that sizes recur
-    fitting = (key for key, (_, block) in reversed(_idle.copy().items()) if len(block) == rounded)
-    taken = next(filter(None, (_idle.pop(key, None) for key in fitting)), None)
-    block = taken[1] if taken else np.empty(rounded, np.uint8)
+    if os.getpid() not in _processes_with_sweeper:
+        _start_sweeper()
+    step = 1 << (size.bit_length() - _SIZE_BITS)
+    rounded_up = size + -size % step
+    block = _block_of(rounded_up)
     lent = block[:size]
-    weakref.finalize(lent, _keep, block).atexit = False
+    finaliser = weakref.finalize(lent, _make_idle, block)
+    finaliser.atexit = False
     return lent.data  # every view of this, and every array or tensor over one, keeps `lent` alive
 
 
 @functools.cache
 def keep_heap_warm() -> None:
-    """ZMQ allocates each incoming frame, and glibc would give the pages back and fault them in again.
+    """Stops glibc from giving back, and then faulting in again, the pages of each frame that ZMQ receives.
 
-    It keeps twice the largest block that it has seen freed, so showing it one is enough.
+    glibc keeps free memory up to twice the largest block that it has seen freed, so showing it one is enough.
     """
-    np.empty(16 << 20, np.uint8)
+    np.empty(_WARM_HEAP_BYTES, np.uint8)
 
 
-def _keep(block: NDArray[np.uint8]) -> None:
-    _idle[id(block)] = time.monotonic(), block
+def _block_of(size: int) -> Block:
+    """Returns the idle block of this size that was used last, or else a new one."""
+    for block_id, (_, block) in reversed(_idle.copy().items()):
+        if len(block) == size and _idle.pop(block_id, None) is not None:
+            return block
+    return np.empty(size, np.uint8)
+
+
+def _make_idle(block: Block) -> None:
+    """Keeps the block, and drops the oldest ones if too much is idle."""
+    _idle[id(block)] = (time.monotonic(), block)
     idle = _idle.copy()
-    count, total = len(idle), sum(len(kept) for _, kept in idle.values())
-    for key, (_, oldest) in idle.items():
-        if count <= _MOST_BLOCKS and total <= _MOST_BYTES:
+    count = len(idle)
+    total_bytes = sum(len(kept) for _, kept in idle.values())
+    for block_id, (_, oldest) in idle.items():
+        if count <= _MOST_IDLE_BLOCKS and total_bytes <= _MOST_IDLE_BYTES:
             return
-        _idle.pop(key, None)
-        count, total = count - 1, total - len(oldest)
+        _idle.pop(block_id, None)
+        count -= 1
+        total_bytes -= len(oldest)
 
 
-def _sweep() -> None:
+def _start_sweeper() -> None:
+    _processes_with_sweeper.add(os.getpid())
+    with contextlib.suppress(RuntimeError):  # if no thread can be started, the bounds on what is idle still apply
+        supervised("tq-recycling", _sweep_for_ever, _on_sweeper_crash)
+
+
+def _on_sweeper_crash(error: BaseException) -> None:
+    _processes_with_sweeper.clear()  # so that the next `allocate` starts another
+
+
+def _sweep_for_ever() -> None:
     while True:
-        time.sleep(1.0)
-        for key in [key for key, (since, _) in _idle.copy().items() if time.monotonic() > since + _KEEP_SECONDS]:
-            _idle.pop(key, None)
+        time.sleep(_SWEEP_SECONDS)
+        _drop_idle_since(time.monotonic() - _KEEP_SECONDS)
+
+
+def _drop_idle_since(cutoff: float) -> None:
+    """This is a function of its own so that no variable keeps a block alive while the sweeper sleeps."""
+    for block_id, (idle_since, _) in _idle.copy().items():
+        if idle_since < cutoff:
+            _idle.pop(block_id, None)

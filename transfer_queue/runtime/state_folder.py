@@ -1,4 +1,8 @@
-"""A server's private folder on its host: its log, and what it needs after a restart."""
+"""A server's state folder: a private folder on its host, with its log and what it needs after a restart.
+
+All of a user's state folders lie side by side. A server keeps a shared lock on its own, and touches it now and then.
+A server that starts removes those that nobody has locked, and that nobody has touched for an hour.
+"""
 
 import contextlib
 import fcntl
@@ -17,23 +21,26 @@ T = TypeVar("T")
 _ABANDONED_SECONDS = 3600
 _LOG_BYTES = 1 << 20
 _LEAST_ROOM = 64 << 10
+_OWNER_ONLY = 0o700
+_GROUP_AND_OTHERS = 0o077
 
 
 def temporary_folder() -> Path:
-    """The same at every start. `tempfile.gettempdir` would quietly choose another while this one's disk is full."""
+    """Returns the same folder at every start. `tempfile.gettempdir` would choose another while its disk is full."""
     for variable in ("TMPDIR", "TEMP", "TMP"):
-        if folder := os.environ.get(variable):
+        folder = os.environ.get(variable)
+        if folder:
             return Path(folder)
     return Path("/tmp")
 
 
 def state_folder_path(name: str, parent: str | None) -> Path:
-    """Where a server's home is, among this user's others."""
+    """Returns where the named server's state folder belongs: under `parent`, or else under the temporary folder."""
     return Path(parent or temporary_folder()).expanduser() / f"transfer-queue-{os.getuid()}" / name
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Readers, and a restart, see the old file or the new. Only the owner can read it."""
+    """Writes a file that only its owner can read. Readers, and a restart, see the old file or the new one whole."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
@@ -44,9 +51,11 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 class StateFolder:
+    """An open state folder. What is written to `log` goes to a file in it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.mkdir(mode=_OWNER_ONLY, parents=True, exist_ok=True)
         self._lock = os.open(path, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
         self._handler = logging.handlers.RotatingFileHandler(path / "log", maxBytes=_LOG_BYTES, backupCount=1)
@@ -56,20 +65,23 @@ class StateFolder:
 
     @classmethod
     def claim(cls, path: Path) -> "StateFolder":
-        """Opens the home at a `state_folder_path`, and removes those of long-dead servers beside it."""
+        """Opens the folder at a `state_folder_path`, and removes those of long-dead servers beside it."""
         root = path.parent
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        root.mkdir(mode=_OWNER_ONLY, parents=True, exist_ok=True)
         status = root.lstat()
-        if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        if status.st_uid != os.getuid() or status.st_mode & _GROUP_AND_OTHERS:
             raise PermissionError(f"{root} must be a folder that only this user can open")
-        home = cls(path)
+        state_folder = cls(path)
         for other in root.iterdir():
             _remove_if_abandoned(other)
-        return home
+        return state_folder
 
     def load(self, name: str, kind: type[T]) -> T | None:
+        """Returns what was saved under this name, or None if nothing was."""
         path = self.path / name
-        return msgspec.msgpack.decode(path.read_bytes(), type=kind) if path.exists() else None
+        if not path.exists():
+            return None
+        return msgspec.msgpack.decode(path.read_bytes(), type=kind)
 
     def save(self, name: str, value: object) -> None:
         replace_file(self.path / name, msgspec.msgpack.encode(value))
@@ -88,8 +100,12 @@ class StateFolder:
             os.utime(self.path)
 
     def read_log(self) -> list[str]:
-        files = [self.path / "log.1", self.path / "log"]
-        return [line for file in files if file.exists() for line in file.read_text(errors="replace").splitlines()]
+        """Returns the lines of the log, oldest first."""
+        lines = []
+        for file in (self.path / "log.1", self.path / "log"):
+            if file.exists():
+                lines += file.read_text(errors="replace").splitlines()
+        return lines
 
     def close(self, remove: bool) -> None:
         self._handler.close()
@@ -99,7 +115,7 @@ class StateFolder:
 
 
 def _remove_if_abandoned(path: Path) -> None:
-    with contextlib.suppress(OSError):  # in use, or just removed by another server
+    with contextlib.suppress(OSError):  # it is locked, or another server has just removed it
         if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
             descriptor = os.open(path, os.O_RDONLY)
             try:

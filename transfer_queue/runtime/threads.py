@@ -1,4 +1,4 @@
-"""Background threads. None of them may die unnoticed, so each names what its failure brings down."""
+"""Starts background threads. None of them may die unnoticed, so whoever starts one says what to do if it fails."""
 
 import logging
 import threading

@@ -1,22 +1,32 @@
-"""The process's threads for copies and for the blocking steps of async calls."""
+"""The pools of threads that all the clients in a process share, for copies and for the steps of async calls."""
 
 import functools
 import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from transfer_queue.errors import OutOfResources
 from transfer_queue.runtime.threads import supervised
 
 T = TypeVar("T")
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+CORES = _usable_cores()
 
 
 class Workers:
-    """Unlike an executor's, these threads never delay the exit of the process, and serve until then."""
+    """A pool of up to `most` threads, which start as they are needed. A job must not raise.
+
+    Unlike an executor's, these threads never delay the exit of the process, and they serve until then.
+    """
 
     def __init__(self, name: str, most: int) -> None:
         self._name = name
@@ -28,7 +38,7 @@ class Workers:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.RLock()  # a finaliser may submit from inside `submit`
         self._threads = 0
-        self._unfinished = 0
+        self._unfinished = 0  # jobs that are running or waiting
 
     @property
     def is_saturated(self) -> bool:
@@ -38,7 +48,8 @@ class Workers:
     def submit(self, job: Callable[[], None]) -> None:
         """Raises OutOfResources if there is no thread, and none can be started."""
         with self._lock:
-            if self._threads <= self._unfinished and self._threads < self._most:
+            all_are_busy = self._unfinished >= self._threads
+            if all_are_busy and self._threads < self._most:
                 self._start_thread()
             self._unfinished += 1
         self._jobs.put(job)
@@ -54,7 +65,7 @@ class Workers:
 
     def _work(self) -> None:
         while True:
-            self._jobs.get()()
+            self._jobs.get()()  # a variable would keep the job, and its buffers, alive until the next one came
             with self._lock:
                 self._unfinished -= 1
 
@@ -66,44 +77,56 @@ class Workers:
             self._start_thread()
 
 
-steppers = Workers("tq-async", 32)
-latecomers = Workers("tq-overdue", 16)  # for async calls that are still waiting for a stepper at their deadline
-copiers = Workers("tq-copy", 16)
-notifiers = Workers("tq-notices", 4)
+steppers = Workers("tq-async", 32)  # run the steps of async calls, between their waits
+latecomers = Workers("tq-overdue", 16)  # run the async calls that are still waiting for a stepper at their deadline
+copiers = Workers("tq-copy", 16)  # help in `run_each`
+notifiers = Workers("tq-notices", 4)  # send a session's notices to the controller
 
 
 def run_each(action: Callable[[T], None], items: Sequence[T], width: int) -> None:
-    """Runs the action on up to `width` threads, this one included. None is still running when it returns."""
+    """Runs the action for each item, on up to `width` threads, this one included.
+
+    After an error, no more items are begun, and the first error is raised. No action is still running when it returns.
+    """
     if width <= 1 or len(items) <= 1:
         for item in items:
             action(item)
         return
-    remaining, errors = iter(items), list[BaseException]()
-
-    def work() -> None:
-        try:
-            for item in remaining:
-                if errors:
-                    return
-                action(item)
-        except BaseException as error:  # noqa: BLE001 - raised by the caller's thread
-            errors.append(error)
-
-    def help_out(busy: threading.Lock) -> None:
-        if busy.acquire(blocking=False):  # else the work was over before this thread got to it
-            work()
-            busy.release()
-
+    work = _SharedWork(action, items)
+    # A copier has its lock while it works. To take the lock is to wait for the copier, or to keep it from starting.
     locks = [threading.Lock() for _ in range(min(width, len(items)) - 1)]
     try:
         for lock in locks:
-            copiers.submit(functools.partial(help_out, lock))
+            copiers.submit(functools.partial(work.run_unless_too_late, lock))
     except OutOfResources:
         pass  # this thread does it all
-    except KeyboardInterrupt as error:  # the helpers that have started must stop too
-        errors.append(error)
-    work()
+    except KeyboardInterrupt as error:  # the copiers that have started must stop too
+        work.errors.append(error)
+    work.run()
     for lock in locks:
         lock.acquire()
-    if errors:
-        raise errors[0]
+    if work.errors:
+        raise work.errors[0]
+
+
+class _SharedWork(Generic[T]):
+    """The items of one `run_each`. Each thread takes the next, until none is left or an action has raised."""
+
+    def __init__(self, action: Callable[[T], None], items: Sequence[T]) -> None:
+        self.errors: list[BaseException] = []
+        self._action = action
+        self._remaining = iter(items)
+
+    def run(self) -> None:
+        try:
+            for item in self._remaining:
+                if self.errors:
+                    return
+                self._action(item)
+        except BaseException as error:  # noqa: BLE001 - the caller's thread raises it
+            self.errors.append(error)
+
+    def run_unless_too_late(self, lock: threading.Lock) -> None:
+        if lock.acquire(blocking=False):
+            self.run()
+            lock.release()

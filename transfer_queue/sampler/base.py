@@ -1,11 +1,15 @@
-"""What a user's sampler subclasses."""
+"""BaseSampler, which a user's sampler subclasses. `controller/handlers/samplers.py` runs such samplers."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 
 class BaseSampler(ABC):
-    """Chooses a batch from the ready rows. It runs in the controller, and keeps its state in `_states`."""
+    """Chooses a batch from the ready rows. It runs in the controller, and keeps its state in `_states`.
+
+    `has_cached_result` and `clear_cache` take it that `_states[partition_id][task_name][dp_rank][batch_index]` is a
+    batch that a rank may ask for again. A sampler that lays its state out otherwise overrides them.
+    """
 
     def __init__(self) -> None:
         self._states: dict[Any, Any] = {}
@@ -29,12 +33,15 @@ class BaseSampler(ABC):
         config = sampling_config or {}
         if "dp_rank" not in config or "batch_index" not in config:
             return False
-        return config["batch_index"] in self._states.get(partition_id, {}).get(task_name, {}).get(config["dp_rank"], {})
+        batches_by_rank = self._states.get(partition_id, {}).get(task_name, {})
+        return config["batch_index"] in batches_by_rank.get(config["dp_rank"], {})
 
     def clear_cache(self, partition_id: str) -> None:
+        """Forgets a partition that has been cleared."""
         self._states.pop(partition_id, None)
 
     def save_checkpoint(self) -> dict[str, Any]:
+        """Returns the state that a checkpoint, or a restart of the controller, must keep."""
         return {"_states": self._states}
 
     def load_checkpoint(self, state: dict[str, Any]) -> None:

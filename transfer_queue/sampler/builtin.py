@@ -1,6 +1,10 @@
-"""The built-in samplers. Each describes a picker, which both the controller and `sample` use."""
+"""The samplers that come with the store.
 
-import heapq
+Each is served in two ways. In a take, the controller keeps the sampler's `picker` up to date and picks from it, so it
+never lists all the ready rows. `sample` is for a user who calls it directly or subclasses the sampler: it builds the
+same picker over the rows that it is given.
+"""
+
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,38 +14,47 @@ from transfer_queue.checks import at_least
 from transfer_queue.errors import InvalidRequest
 from transfer_queue.protocol.cells import Ints, Objects
 from transfer_queue.sampler import pickers
+from transfer_queue.sampler.balance import balanced_shares
 from transfer_queue.sampler.base import BaseSampler
-from transfer_queue.sampler.pickers import Oldest, Rows
+from transfer_queue.sampler.pickers import Oldest, PickableRows
 
 
 class RankBatch(NamedTuple):
-    """Names a batch that ranks share: asking again gives the same rows."""
+    """Names one rank's part of a numbered batch. A rank that asks for it again gets the same rows."""
 
     rank: int
     batch: int
 
 
-def _turn(config: Mapping[str, Any]) -> RankBatch:
-    return RankBatch(at_least(0, "dp_rank", config["dp_rank"]), at_least(0, "batch_index", config["batch_index"]))
+def _rank_batch_in(config: Mapping[str, Any]) -> RankBatch:
+    rank = at_least(0, "dp_rank", config["dp_rank"])
+    batch = at_least(0, "batch_index", config["batch_index"])
+    return RankBatch(rank, batch)
 
 
 class BuiltinSampler(BaseSampler):
-    group_size = 1
+    """The base of the built-in samplers. Its public attributes and methods tell the controller how to serve one."""
+
+    group_size = 1  # rows are handed out in whole groups of this many
     ranks = 1  # one pick is split among this many
     needs: tuple[str, ...] = ()  # fields that a row must have, besides those asked for
-    may_be_short = False
-    _positional: tuple[str, ...] = ()
-    _whole_batches_only = False
+    may_be_short = False  # whether a batch may have fewer rows than were asked for, even before the stream ends
 
-    def picker(self, rows: Rows) -> Oldest:
+    _positional: tuple[str, ...] = ()  # the names of the arguments that `sample` also takes by position
+    _whole_batches_only = False  # whether `sample` returns nothing rather than a short batch
+
+    def picker(self, rows: PickableRows) -> Oldest:
+        """Returns a new, empty index that picks from these rows as this sampler would."""
         return Oldest(rows)
 
     def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
+        """Returns the batch that a take's `sampling_config` names, or None if the take simply wants new rows."""
         if config.get("dp_rank") is None or config.get("batch_index") is None:
             return None
-        return _turn(config)
+        return _rank_batch_in(config)
 
-    def split(self, rows: Rows, slots: Ints) -> list[Ints]:
+    def split(self, rows: PickableRows, slots: Ints) -> list[Ints]:
+        """Divides one pick into a share for each of the `ranks`."""
         return [slots]
 
     def check_batch_size(self, batch_size: int) -> None:
@@ -58,38 +71,67 @@ class BuiltinSampler(BaseSampler):
         partition = config.get("partition")
         if self.ranks > 1 and not _is_live(partition):  # in a take, this default would replay one batch for ever
             config.setdefault("batch_index", 0)
-        if (turn := self.turn(config)) is None:
-            mine = self._shares(ready_indexes, batch_size, partition)[0]
-            return mine, list(mine)
-        # In the controller, the take says whose batch this is even if its `sampling_config` doesn't.
-        names = [config.get(name) or getattr(partition, name, "") for name in ("partition_id", "task_name")]
-        memory = self._states.get(names[0], {}).get(names[1], {})
-        if turn.batch not in memory.get(turn.rank, {}):
-            if self.ranks > 1 and _is_live(partition):  # rows kept for other ranks are still listed as ready
-                kept = {row for its in memory.values() for entry in its.values() for row in self._rows_in(entry)}
-                ready_indexes = [row for row in ready_indexes if row not in kept]
-            if not any(shares := self._shares(ready_indexes, batch_size, partition)):
-                return [], []
-            memory = self._states.setdefault(names[0], {}).setdefault(names[1], memory)
-            for rank, share in enumerate(shares, 0 if self.ranks > 1 else turn.rank):
-                memory.setdefault(rank, {})[turn.batch] = self._entry(share)
-        mine = self._rows_in(memory[turn.rank][turn.batch])
-        return list(mine), list(mine)
+        turn = self.turn(config)
+        if turn is None:
+            rows = self._shares(ready_indexes, batch_size, partition)[0]
+        else:
+            rows = self._rows_for(turn, ready_indexes, batch_size, config)
+        return list(rows), list(rows)
+
+    def _rows_for(self, turn: RankBatch, ready: list[int], batch_size: int, config: Mapping[str, Any]) -> list[int]:
+        """Returns a rank's rows of a numbered batch. The first to ask has them chosen, and `_states` remembers them."""
+        partition = config.get("partition")
+        # In the controller, the partition says whose batch this is even if the take's `sampling_config` doesn't.
+        partition_id = config.get("partition_id") or getattr(partition, "partition_id", "")
+        task_name = config.get("task_name") or getattr(partition, "task_name", "")
+        batches_by_rank = self._states.get(partition_id, {}).get(task_name, {})
+
+        if turn.batch not in batches_by_rank.get(turn.rank, {}):
+            if self.ranks > 1 and _is_live(partition):  # rows that are kept for other ranks are still listed as ready
+                ready = _without_remembered(ready, batches_by_rank)
+            shares = self._shares(ready, batch_size, partition)
+            if not any(shares):
+                return []
+            batches_by_rank = self._states.setdefault(partition_id, {}).setdefault(task_name, {})
+            first_rank = 0
+            if self.ranks == 1:  # nothing was split, so the only share is for the rank that asked
+                first_rank = turn.rank
+            for rank, share in enumerate(shares, first_rank):
+                batches_by_rank.setdefault(rank, {})[turn.batch] = self._entry(share)
+        return _rows_in(batches_by_rank[turn.rank][turn.batch])
 
     def _shares(self, ready: list[int], batch_size: int, partition: Any) -> list[list[int]]:
-        rows = _ListedRows(sorted(ready) if self.group_size > 1 else list(ready), partition)
+        """Picks from these row ids, and returns each rank's share. With nothing to pick, there is one empty share."""
+        ids = list(ready)
+        if self.group_size > 1:
+            ids.sort()
+        rows = _ListedRows(ids, partition)
         picker = self.picker(rows)
         picker.update(np.arange(rows.size), np.ones(rows.size, bool))
         slots = picker.pick(batch_size * self.ranks, last=not self._whole_batches_only)
-        return [rows.ids[share].tolist() for share in self.split(rows, slots)] if len(slots) else [[]]
+        if not len(slots):
+            return [[]]
+        return [rows.ids[share].tolist() for share in self.split(rows, slots)]
 
     def _entry(self, rows: list[int]) -> Any:
-        """A batch as `_states` holds it, which subclasses may rely on."""
+        """Returns a batch in the form that `_states` keeps. Users' subclasses may rely on that form."""
         return rows
 
-    @staticmethod
-    def _rows_in(entry: Any) -> list[int]:
-        return entry[0] if isinstance(entry, tuple) else entry  # type: ignore[no-any-return]
+
+def _rows_in(entry: Any) -> list[int]:
+    """Undoes `_entry`, which gives either the rows, or the rows and those to mark consumed."""
+    if isinstance(entry, tuple):
+        entry = entry[0]
+    rows: list[int] = entry
+    return rows
+
+
+def _without_remembered(ready: list[int], batches_by_rank: Mapping[int, Mapping[int, Any]]) -> list[int]:
+    remembered: set[int] = set()
+    for batches in batches_by_rank.values():
+        for entry in batches.values():
+            remembered.update(_rows_in(entry))
+    return [row for row in ready if row not in remembered]
 
 
 def _is_live(partition: Any) -> bool:
@@ -98,13 +140,19 @@ def _is_live(partition: Any) -> bool:
 
 
 class _ListedRows:
-    """A list of ids as a picker's rows, with what the partition, if given, knows of them."""
+    """Makes a list of row ids pickable. Their tags, lengths and order come from the partition, if there is one."""
 
     def __init__(self, ids: list[int], partition: Any) -> None:
-        self.ids, self.size, self._partition = np.array(ids, np.int64), len(ids), partition
-        self.ordinals: Ints = partition.get_ordinals(ids) if _is_live(partition) else self.ids
-        tags = partition.get_custom_meta(ids) if partition is not None else {}
-        self.tags: Objects = np.fromiter(map(tags.get, ids), object, len(ids))
+        self.ids = np.array(ids, np.int64)
+        self.size = len(ids)
+        self._partition = partition
+        self.ordinals: Ints = self.ids
+        if _is_live(partition):
+            self.ordinals = partition.get_ordinals(ids)
+        tags_by_id = {}
+        if partition is not None:
+            tags_by_id = partition.get_custom_meta(ids)
+        self.tags: Objects = np.fromiter(map(tags_by_id.get, ids), object, len(ids))
 
     def lengths(self, field: str, slots: Ints) -> Ints:
         if self._partition is None:
@@ -113,14 +161,14 @@ class _ListedRows:
 
 
 class SequentialSampler(BuiltinSampler):
-    """Oldest first. Every take gets new rows, whatever its `dp_rank` and `batch_index`."""
+    """Hands out the oldest rows first. Every take gets new rows, whatever its `dp_rank` and `batch_index`."""
 
     def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
         return None
 
 
 class RankAwareSampler(BuiltinSampler):
-    """Oldest first. The same `dp_rank` and `batch_index` get the same rows again."""
+    """Hands out the oldest rows first. The same `dp_rank` and `batch_index` get the same rows again."""
 
     _positional = ("dp_rank", "batch_index", "task_name", "partition_id")
     _whole_batches_only = True
@@ -128,24 +176,27 @@ class RankAwareSampler(BuiltinSampler):
     def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
         if "dp_rank" not in config or "batch_index" not in config:
             raise InvalidRequest("RankAwareSampler needs dp_rank and batch_index in sampling_config")
-        return _turn(config)
+        return _rank_batch_in(config)
 
 
 class GRPOGroupNSampler(BuiltinSampler):
-    """Whole groups only: consecutive runs of n rows, or n rows with one value of the tag `group_by`."""
+    """Hands out only whole groups: consecutive runs of n rows, or n rows with one value of the tag `group_by`."""
 
     _positional = ("task_name", "partition_id")
     _whole_batches_only = True
 
     def __init__(self, n_samples_per_prompt: int = 1, group_by: str | None = None) -> None:
         super().__init__()
-        self.n_samples_per_prompt = self.group_size = at_least(1, "n_samples_per_prompt", n_samples_per_prompt)
+        self.n_samples_per_prompt = at_least(1, "n_samples_per_prompt", n_samples_per_prompt)
+        self.group_size = self.n_samples_per_prompt
         self.group_by = group_by
 
-    def picker(self, rows: Rows) -> Oldest:
+    def picker(self, rows: PickableRows) -> Oldest:
         if self.group_by is not None:
             return pickers.TaggedGroups(rows, self.group_size, self.group_by)
-        return pickers.OrderedGroups(rows, self.group_size) if self.group_size > 1 else Oldest(rows)
+        if self.group_size > 1:
+            return pickers.OrderedGroups(rows, self.group_size)
+        return Oldest(rows)
 
     def _entry(self, rows: list[int]) -> Any:
         return rows, list(rows)
@@ -156,7 +207,8 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
 
     def __init__(self, n_samples_per_prompt: int = 1, dp_size: int = 1, group_by: str | None = None) -> None:
         super().__init__(n_samples_per_prompt, group_by)
-        self.dp_size = self.ranks = at_least(1, "dp_size", dp_size)
+        self.dp_size = at_least(1, "dp_size", dp_size)
+        self.ranks = self.dp_size
 
     def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
         if self.ranks > 1 and config.get("batch_index") is None:
@@ -166,56 +218,35 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
             raise InvalidRequest(f"dp_rank {turn.rank} is outside dp_size {self.ranks}")
         return turn
 
-    def split(self, rows: Rows, slots: Ints) -> list[Ints]:
+    def split(self, rows: PickableRows, slots: Ints) -> list[Ints]:
         groups = slots.reshape(-1, self.group_size)
-        lengths = [pickers.as_number(value, 1) for value in pickers.tag_values(rows, slots, "total_lengths")]
-        weights = np.array(lengths, float).reshape(groups.shape).sum(axis=1)
-        return [groups[sorted(share)].ravel() for share in _balance(weights, self.ranks)]
-
-
-def _balance(weights: Any, ranks: int) -> list[list[int]]:
-    """Equal counts with even sums: heaviest first to the lightest rank, then swaps that narrow the gap."""
-    most = -(-len(weights) // ranks)
-    if (weights == weights[0]).all():
-        return [share.tolist() for share in np.array_split(np.arange(len(weights)), ranks)]
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    unfilled = [(0.0, rank) for rank in range(ranks)]
-    for item in np.argsort(-weights, kind="stable").tolist():
-        total, rank = heapq.heappop(unfilled)
-        shares[rank].append(item)
-        if len(shares[rank]) < most:
-            heapq.heappush(unfilled, (total + weights[item], rank))
-    totals = np.array([weights[share].sum() for share in shares])
-    for _ in range(2 * ranks if most <= 1024 else 0):
-        heavy, light = int(totals.argmax()), int(totals.argmin())
-        gap, moved = totals[heavy] - totals[light], weights[shares[heavy]][:, None] - weights[shares[light]]
-        if not moved.size or (left := np.abs(gap - 2 * moved)).min() >= gap:
-            break
-        i, j = divmod(int(left.argmin()), moved.shape[1])
-        shares[heavy][i], shares[light][j] = shares[light][j], shares[heavy][i]
-        totals[[heavy, light]] += (-moved[i, j], moved[i, j])
-    return shares
+        tagged_lengths = pickers.tag_values(rows, slots, "total_lengths")
+        lengths = [pickers.as_number(value, default=1) for value in tagged_lengths]
+        group_lengths = np.array(lengths, float).reshape(groups.shape).sum(axis=1)
+        return [groups[sorted(share)].ravel() for share in balanced_shares(group_lengths, self.ranks)]
 
 
 class TokenBudgetSampler(BuiltinSampler):
-    """Oldest first: at most `batch_size` rows, whose lengths in `field` add up to at most `max_tokens`."""
+    """Hands out the oldest rows: at most `batch_size`, whose lengths in `field` add up to at most `max_tokens`."""
 
     may_be_short = True
 
     def __init__(self, field: str, max_tokens: int) -> None:
         super().__init__()
-        self.field, self.max_tokens, self.needs = field, at_least(1, "max_tokens", max_tokens), (field,)
+        self.field = field
+        self.max_tokens = at_least(1, "max_tokens", max_tokens)
+        self.needs = (field,)
 
-    def picker(self, rows: Rows) -> Oldest:
+    def picker(self, rows: PickableRows) -> Oldest:
         return pickers.WithinBudget(rows, self.field, self.max_tokens)
 
 
 class PrioritySampler(BuiltinSampler):
-    """The highest value of a tag first."""
+    """Hands out first the rows with the highest value of a tag."""
 
     def __init__(self, tag: str) -> None:
         super().__init__()
         self.tag = tag
 
-    def picker(self, rows: Rows) -> Oldest:
+    def picker(self, rows: PickableRows) -> Oldest:
         return pickers.Highest(rows, self.tag)

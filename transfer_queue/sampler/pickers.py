@@ -1,6 +1,7 @@
-"""Indexes over ready rows. Each is told of changes, so that a pick costs O(batch) whatever the backlog.
+"""Pickers: indexes over the ready rows of a partition, from which a built-in sampler's batches are picked.
 
-A row is known by its slot: its position among the partition's rows, oldest first.
+The controller tells a picker of each row that changes (`update`), so a pick costs O(batch) whatever the backlog.
+A picker knows a row by its slot: its position in the partition's arrays, where the oldest row comes first.
 """
 
 import heapq
@@ -14,65 +15,87 @@ import numpy as np
 from transfer_queue.protocol.cells import NOTHING, Bools, Ints, Objects, grown
 from transfer_queue.protocol.values import Unopened, comparable, encode
 
+_WINDOW_GROWTH = 4  # a search that finds too little looks this many times as far
+_FIRST_BUDGET_WINDOW = 256  # rows
+_STALE_ENTRIES_ALLOWED = 1024  # in a heap, besides one for each live entry
 
-class Rows(Protocol):
+
+class PickableRows(Protocol):
+    """What a picker reads of a partition. The arrays are indexed by slot."""
+
     size: int
-    ordinals: Ints  # how many rows were added before each
+    ordinals: Ints  # how many rows were added to the partition before each
     tags: Objects
 
     def lengths(self, field: str, slots: Ints) -> Ints: ...
 
 
-def tag_values(rows: Rows, slots: Ints, key: str) -> list[Any]:
-    return [comparable(tag.get(key)) if tag else None for tag in rows.tags[slots].tolist()]
+def tag_values(rows: PickableRows, slots: Ints, name: str) -> list[Any]:
+    """Returns each row's value of one entry of its tag, or None where it has none."""
+    return [comparable(tag.get(name)) if tag else None for tag in rows.tags[slots].tolist()]
 
 
 def as_number(value: Any, default: float) -> float:
-    return value if isinstance(value, int | float) and value == value else default
+    if isinstance(value, int | float) and value == value:  # only NaN differs from itself
+        return value
+    return default
 
 
-def _label(value: Any) -> Hashable:
-    """A value with no plain form, such as a UUID, is told from others by its pickle."""
+def _group_label(value: Any) -> Hashable:
+    """Returns a hashable stand-in for a tag's value. Rows whose labels are equal are in one group."""
     plain = comparable(value)
-    if type(plain) is Unopened or (type(plain) is list and None in plain):
+    # A value with no plain form, such as a UUID, is told from others by its pickle.
+    lacks_plain_form = type(plain) is Unopened or (type(plain) is list and None in plain)
+    if lacks_plain_form:
         return encode(value)
-    return encode(plain) if type(plain) in (list, dict) else plain
+    if type(plain) in (list, dict):
+        return encode(plain)
+    label: Hashable = plain
+    return label
 
 
 class SlotSet:
+    """A set of slots that finds its lowest members without reading the whole mask."""
+
     def __init__(self) -> None:
         self.mask: Bools = np.zeros(0, bool)
         self.count = 0
-        self._lowest = 0
+        self._lowest = 0  # no member is below this slot
 
     def assign(self, slots: Ints, member: Bools) -> None:
-        """`slots` ascend."""
+        """Adds the slots for which `member` is true, and removes the others. `slots` must ascend."""
         if not len(slots):
             return
         self.mask = grown(self.mask, int(slots[-1]) + 1)
-        joining = int(np.count_nonzero(member))
-        self.count += joining - int(np.count_nonzero(self.mask[slots]))
+        members_now = int(np.count_nonzero(member))
+        members_before = int(np.count_nonzero(self.mask[slots]))
+        self.count += members_now - members_before
         self.mask[slots] = member
-        if joining:
+        if members_now:
             self._lowest = min(self._lowest, int(slots[member.argmax()]))
 
     def first(self, count: int) -> Ints:
-        count, window = min(count, self.count), 2 * count
+        """Returns the lowest `count` members, or all if there are fewer."""
+        window = 2 * count
+        count = min(count, self.count)
         if not count:
             return NOTHING
         self._lowest += int(self.mask[self._lowest :].argmax())
-        while len(found := self.mask[self._lowest : self._lowest + window].nonzero()[0]) < count:
-            window *= 4
-        return found[:count] + self._lowest
+        while True:
+            found = self.mask[self._lowest : self._lowest + window].nonzero()[0]
+            if len(found) >= count:
+                return found[:count] + self._lowest
+            window *= _WINDOW_GROWTH
 
 
 class Oldest:
-    """Oldest first; the base of the other pickers."""
+    """Picks the oldest rows first. It is also the base of the other pickers."""
 
+    # For `nbytes`: how many masks the picker keeps, and about how much else for each ready row.
     _MASKS = 1
     _BYTES_PER_READY_ROW = 0
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: PickableRows) -> None:
         self.rows = rows
         self.ready = SlotSet()
 
@@ -82,6 +105,7 @@ class Oldest:
         return self.ready.mask.nbytes * self._MASKS + self.ready.count * self._BYTES_PER_READY_ROW
 
     def update(self, slots: Ints, ready: Bools) -> None:
+        """Learns that these rows have changed, and whether each is ready now. `slots` must ascend."""
         self.ready.assign(slots, ready)
 
     @property
@@ -90,44 +114,58 @@ class Oldest:
         return self.ready.count
 
     def pick(self, count: int, last: bool) -> Ints:
-        """A batch, or nothing. The last of a stream may be short."""
-        return self._best(min(count, self.available)) if last or self.available >= count else NOTHING
+        """Returns the slots of a batch, or none if too few rows are available. The `last` of a stream may be short."""
+        available = self.available
+        if available < count and not last:
+            return NOTHING
+        return self._best(min(count, available))
 
     def with_groups(self, marked: Bools) -> Bools:
-        """The marked rows, and those that can't go without them."""
+        """Given a mask over the slots, returns one that also marks the rest of each marked row's group."""
         return marked
 
     def shares_a_group(self, slot: int, others: Ints) -> bool:
+        """Whether the row is in one group with any of the others."""
         return False
 
     def stranded(self) -> Ints:
-        """Ready rows whose group is not whole."""
+        """Returns the ready rows whose group is not whole."""
         return NOTHING
 
     def _best(self, count: int) -> Ints:
+        """Returns the `count` rows that go first. That many are available."""
         return self.ready.first(count)
 
 
 class OrderedGroups(Oldest):
-    """A group is the rows added as numbers k·n … k·n+n-1."""
+    """Picks whole groups of consecutive rows, oldest first.
+
+    With a size of 4, the first four rows ever added to the partition are a group, the next four another, and so on.
+    """
 
     _MASKS = 2
 
-    def __init__(self, rows: Rows, size: int) -> None:
+    def __init__(self, rows: PickableRows, size: int) -> None:
         super().__init__(rows)
-        self._size, self._whole = size, SlotSet()
+        self._size = size
+        self._whole = SlotSet()  # the rows of the groups in which every row is ready
 
     def update(self, slots: Ints, ready: Bools) -> None:
         super().update(slots, ready)
-        ordinals, size = self.rows.ordinals[: self.rows.size], self._size
+        size = self._size
+        ordinals = self.rows.ordinals[: self.rows.size]
         self.ready.mask = grown(self.ready.mask, len(ordinals))
-        groups = np.unique(ordinals[slots] // size)
-        # Members that still exist lie in the `size` slots from the group's first.
-        candidates = ordinals.searchsorted(groups * size)[:, None] + np.arange(size)
-        inside = np.minimum(candidates, len(ordinals) - 1)
-        member = (candidates < len(ordinals)) & (ordinals[inside] // size == groups[:, None])
-        whole = (member & self.ready.mask[inside]).all(axis=1)
-        self._whole.assign(candidates[member], whole.repeat(size)[member.ravel()])
+        changed_groups = np.unique(ordinals[slots] // size)
+
+        # The matrices below have a line for each changed group. Those of its rows that still exist lie in the `size`
+        # slots from its first. If it lacks some, the rest of those slots are another group's, or past the end.
+        candidates = ordinals.searchsorted(changed_groups * size)[:, None] + np.arange(size)
+        exists = candidates < len(ordinals)
+        clipped = np.minimum(candidates, len(ordinals) - 1)
+        is_member = exists & (ordinals[clipped] // size == changed_groups[:, None])
+
+        is_whole = (is_member & self.ready.mask[clipped]).all(axis=1)
+        self._whole.assign(candidates[is_member], is_whole.repeat(size)[is_member.ravel()])
 
     @property
     def available(self) -> int:
@@ -150,27 +188,35 @@ class OrderedGroups(Oldest):
 
 
 class TaggedGroups(Oldest):
-    """A group is `size` rows with one value of a tag. Groups go in the order in which they became whole."""
+    """Picks whole groups of `size` rows with one value of a tag, in the order in which they became whole.
+
+    More rows than `size` may have the same value. Each `size` of them then make a group.
+    """
 
     _BYTES_PER_READY_ROW = 200
 
-    def __init__(self, rows: Rows, size: int, key: str) -> None:
+    def __init__(self, rows: PickableRows, size: int, tag_name: str) -> None:
         super().__init__(rows)
-        self._size, self._key = size, key
-        self._group_of: dict[int, Hashable] = {}
-        self._members: dict[Hashable, dict[int, None]] = {}
-        self._whole: OrderedDict[Hashable, None] = OrderedDict()
+        self._size = size
+        self._tag_name = tag_name
+        # These cover only ready rows. A dict whose values are None is a set that keeps its order.
+        self._group_of: dict[int, Hashable] = {}  # each slot's label
+        self._members: dict[Hashable, dict[int, None]] = {}  # each label's slots
+        self._whole: OrderedDict[Hashable, None] = OrderedDict()  # the labels that have at least `size` slots
         self._available = 0
 
     def update(self, slots: Ints, ready: Bools) -> None:
         super().update(slots, ready)
         for slot, is_ready, group in zip(slots.tolist(), ready.tolist(), self._labels(slots)):
-            old, new = self._group_of.get(slot), group if is_ready else None
-            if old != new:
-                if old is not None:
-                    self._leave(slot, old)
-                if new is not None:
-                    self._enter(slot, new)
+            if not is_ready:
+                group = None
+            old_group = self._group_of.get(slot)
+            if old_group == group:
+                continue
+            if old_group is not None:
+                self._leave(slot, old_group)
+            if group is not None:
+                self._enter(slot, group)
 
     def _enter(self, slot: int, group: Hashable) -> None:
         self._group_of[slot] = group
@@ -184,14 +230,16 @@ class TaggedGroups(Oldest):
         members = self._members[group]
         if len(members) % self._size == 0:
             self._available -= self._size
-        del self._group_of[slot], members[slot]
+        del self._group_of[slot]
+        del members[slot]
         if len(members) < self._size:
             self._whole.pop(group, None)
         if not members:
             del self._members[group]
 
     def _labels(self, slots: Ints) -> list[Hashable]:
-        return [_label(tag.get(self._key)) if tag else None for tag in self.rows.tags[slots].tolist()]
+        """Returns each row's label. It is None for a row that lacks the tag, and so is in no group."""
+        return [_group_label(tag.get(self._tag_name)) if tag else None for tag in self.rows.tags[slots].tolist()]
 
     @property
     def available(self) -> int:
@@ -201,7 +249,8 @@ class TaggedGroups(Oldest):
         groups = set(self._labels(marked.nonzero()[0])) - {None}
         if not groups:
             return marked
-        in_group: Bools = np.fromiter(map(groups.__contains__, self._labels(np.arange(len(marked)))), bool)
+        labels = self._labels(np.arange(len(marked)))
+        in_group: Bools = np.fromiter(map(groups.__contains__, labels), bool)
         return marked | in_group
 
     def shares_a_group(self, slot: int, others: Ints) -> bool:
@@ -209,7 +258,9 @@ class TaggedGroups(Oldest):
         return group is not None and group in self._labels(others)
 
     def stranded(self) -> Ints:
-        return np.setdiff1d(self.ready.mask.nonzero()[0], self._best(self._available), assume_unique=True)
+        ready = self.ready.mask.nonzero()[0]
+        in_whole_groups = self._best(self._available)
+        return np.setdiff1d(ready, in_whole_groups, assume_unique=True)
 
     def _best(self, count: int) -> Ints:
         slots: list[int] = []
@@ -217,60 +268,73 @@ class TaggedGroups(Oldest):
             if len(slots) >= count:
                 break
             members = self._members[group]
-            slots += sorted(itertools.islice(members, min(len(members) // self._size * self._size, count - len(slots))))
+            in_whole_groups = len(members) - len(members) % self._size
+            wanted = min(in_whole_groups, count - len(slots))
+            slots += sorted(itertools.islice(members, wanted))
         return np.array(slots, np.int64)
 
 
 class Highest(Oldest):
-    """The highest value of a tag first, then oldest; rows without a number there go last."""
+    """Picks the rows with the highest value of a tag, and the oldest among equals. Rows without a number go last."""
 
     _BYTES_PER_READY_ROW = 200
 
-    def __init__(self, rows: Rows, key: str) -> None:
+    def __init__(self, rows: PickableRows, tag_name: str) -> None:
         super().__init__(rows)
-        self._key = key
-        self._heap: list[tuple[float, int]] = []  # an entry counts only while `_entries` has it
+        self._tag_name = tag_name
+        # An entry is a row's value, negated so that the highest comes first, and its slot. Nothing can be removed from
+        # the middle of a heap, so an entry there counts only while it is also the row's entry in `_entries`.
+        self._heap: list[tuple[float, int]] = []
         self._entries: dict[int, tuple[float, int]] = {}
 
     def update(self, slots: Ints, ready: Bools) -> None:
         super().update(slots, ready)
-        entries, heap = self._entries, self._heap
+        entries = self._entries
         for slot in slots[~ready].tolist():
             entries.pop(slot, None)
-        joining = slots[ready]
-        for slot, value in zip(joining.tolist(), tag_values(self.rows, joining, self._key)):
-            entry = (-as_number(value, -np.inf), slot)
+        ready_slots = slots[ready]
+        for slot, value in zip(ready_slots.tolist(), tag_values(self.rows, ready_slots, self._tag_name)):
+            entry = (-as_number(value, default=-np.inf), slot)
             if entries.get(slot) != entry:
                 entries[slot] = entry
-                heapq.heappush(heap, entry)
-        if len(heap) > 2 * len(entries) + 1024:
-            self._heap = sorted(entries.values())
+                heapq.heappush(self._heap, entry)
+        if len(self._heap) > 2 * len(entries) + _STALE_ENTRIES_ALLOWED:
+            self._heap = sorted(entries.values())  # a sorted list is a heap
 
     def _best(self, count: int) -> Ints:
-        # The rows picked are about to be granted or, failing that, to be announced again by `update`.
+        """The rows leave the heap. The caller must grant them, or else announce them again with `update`."""
         slots: list[int] = []
         while len(slots) < count:
             entry = heapq.heappop(self._heap)
-            if self._entries.get(entry[1]) is entry:
-                del self._entries[entry[1]]
-                slots.append(entry[1])
+            _, slot = entry
+            if self._entries.get(slot) is entry:
+                del self._entries[slot]
+                slots.append(slot)
         return np.array(slots, np.int64)
 
 
 class WithinBudget(Oldest):
-    """Oldest first, until the next row would pass the budget. A longer row goes alone."""
+    """Picks the oldest rows, until the next would take their lengths past the budget. A longer row goes alone."""
 
-    def __init__(self, rows: Rows, field: str, budget: int) -> None:
+    def __init__(self, rows: PickableRows, field: str, budget: int) -> None:
         super().__init__(rows)
-        self._field, self._budget = field, budget
+        self._field = field
+        self._budget = budget
 
     def pick(self, count: int, last: bool) -> Ints:
-        window = min(count, 256)
+        """A batch is full when it reaches the budget or has `count` rows."""
+        # `count` may be far more than fit, so the lengths are read for a growing window of the oldest rows.
+        window = min(count, _FIRST_BUDGET_WINDOW)
         while True:
             slots = self.ready.first(window)
             totals = self.rows.lengths(self._field, slots).cumsum()
             if len(slots) and totals[-1] >= self._budget:
-                return slots[: max(1, int(totals.searchsorted(self._budget, "right")))]
-            if len(slots) < window or window == count:
-                return slots if last or len(slots) == count else NOTHING
-            window = min(count, 4 * window)
+                fitting = int(totals.searchsorted(self._budget, "right"))
+                return slots[: max(1, fitting)]
+            if len(slots) == count:
+                return slots
+            if len(slots) < window:  # these are all the ready rows, and they don't fill a batch
+                if last:
+                    return slots
+                return NOTHING
+            window = min(count, _WINDOW_GROWTH * window)

@@ -47,7 +47,7 @@ get_logger("mine", "INFO").debug("never")
 
 def test_nemo_rl_finds_no_actors_to_install_another_store_into():
     assert not hasattr(importlib.import_module("transfer_queue.controller"), "TransferQueueController")
-    assert importlib.util.find_spec("transfer_queue.storage.simple_storage") is None
+    assert importlib.util.find_spec("transfer_queue.storage") is None  # and so is `storage.simple_storage`
 
 
 def test_nemo_rl_is_told_that_a_scalar_field_comes_back_with_no_extra_axis(client):

@@ -1,4 +1,8 @@
-"""Starting or attaching to a deployment, and the process's one client."""
+"""`tq.init` and the functions around it: starting or attaching to a deployment, and the process's one client.
+
+The modules that load torch or Ray are imported inside the functions that need them. A process that attaches to a
+deployment by its record never loads Ray.
+"""
 
 import atexit
 import math
@@ -26,23 +30,38 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Attachment:
+    """The deployment that this process uses."""
+
     client: "TransferQueueClient"
-    config: Config
-    on_ray: bool
+    config: Config  # the deployment's settings, with this process's own `client.*`
+    found_on_ray: bool  # as opposed to by its record, or by an address that came through a fork
+
+
+@dataclass
+class _Started:
+    """A deployment that `init` started. Keeping its actors' handles here stops Ray from ending them."""
+
+    deployment: "Deployment"
+    owner_pid: int
+
+    @property
+    def is_ours(self) -> bool:
+        """It is false in a forked child, which inherits its parent's list."""
+        return self.owner_pid == os.getpid()
 
 
 _attached: _Attachment | None = None
-_started: "list[tuple[int, Deployment]]" = []  # with the process that owns each; strong, or Ray would end the actors
-_inherited: dict[str, Endpoint] = {}
+_started: list[_Started] = []
+_inherited: dict[str, Endpoint] = {}  # the controllers that this process's parents used, by deployment name
 _lock = threading.RLock()
 
 
 def _after_fork() -> None:
-    """The parent's connection to Ray would hang here, so a child finds the deployment by its address."""
+    """The parent's connection to Ray would hang in the child, so the child finds the deployment by its address."""
     global _lock
     _lock = threading.RLock()
     if _attached is not None:
-        _attached.on_ray = False
+        _attached.found_on_ray = False
         _inherited[_attached.config["name"]] = _attached.client.controller_info.endpoint
 
 
@@ -56,98 +75,130 @@ def init(conf: Source = None) -> DictConfig:
     """
     global _attached
     with _lock:
-        if _attached is not None and not _still_serves(_attached, conf):
+        if _attached is not None and not _can_keep(_attached, conf):
             _attached.client.close()
             _attached = None
         if _attached is None:
             _attached = _attach(conf)
         else:
-            _apply(conf, _attached)
+            _apply_settings(conf, _attached)
         connection = _attached.client.connection
         return with_server_infos(_attached.config, connection.controller, connection.session.roster)
 
 
-def _apply(conf: Source, attached: _Attachment) -> None:
+def _can_keep(attached: _Attachment, conf: Source) -> bool:
+    """Tells whether an earlier `init` attached to the deployment that `conf` names, and whether that still serves."""
     connection = attached.client.connection
-    if chosen := attaching.reconcile(conf, attached.config):
-        connection.override(chosen)
-        attached.config = attached.config | {"client": attached.config["client"] | chosen}
-
-
-def _still_serves(attached: _Attachment, conf: Source) -> bool:
-    connection = attached.client.connection
-    if (
-        connection.closed
-        or connection.session.ended
-        or name_of(conf, attached.config["name"]) != attached.config["name"]
-    ):
+    name = attached.config["name"]
+    if connection.closed or connection.session.ended:
         return False
-    if attached.on_ray and discovery.is_on_ray():  # `ray.kill` returns before the process has gone
-        current = discovery.find_on_ray(attached.config["name"])
+    if name_of(conf, current=name) != name:
+        return False
+    if attached.found_on_ray and discovery.is_on_ray():
+        # Ray is asked, because a controller may answer for a moment after `ray.kill` has returned.
+        current = discovery.find_on_ray(name)
         return current is not None and current.token == connection.controller.token
-    if any(owner == os.getpid() and started.endpoint == connection.controller for owner, started in _started):
-        return False  # it ends with the job that `ray.shutdown` ended
+    if any(started.is_ours and started.deployment.endpoint == connection.controller for started in _started):
+        # This process started it and has since called `ray.shutdown`, so it is ending with that job.
+        return False
     return discovery.answers(connection.controller)
 
 
+def _apply_settings(conf: Source, attached: _Attachment) -> None:
+    """Checks `conf` against the running deployment, and gives its `client.*` settings to this process's client."""
+    chosen = attaching.reconcile(conf, attached.config)
+    if chosen:
+        attached.client.connection.override(chosen)
+        client_settings = attached.config["client"] | chosen
+        attached.config = attached.config | {"client": client_settings}
+
+
 def _attach(conf: Source) -> _Attachment:
+    """Finds or starts the deployment, and connects a new client to it."""
     name = name_of(conf)
-    config = None  # unless this call starts the deployment
-    controller = _inherited.get(name)
-    if controller is None or not discovery.answers(controller):
-        controller = None if discovery.is_on_ray() else discovery.find_recorded(name)
-    on_ray = controller is None
-    while controller is None:
-        from transfer_queue.cluster import local
-
-        local.connect_or_start(discovery.read_record(name))
-        from transfer_queue.cluster import deployment
-
-        if (controller := discovery.find_on_ray(name)) is None:
-            wanted = resolve(conf)
-            if started := deployment.start(wanted, detached=False):  # else another process won the race
-                _started.append((os.getpid(), started))
-                if not started.outlives_process:
-                    atexit.unregister(close)
-                    atexit.register(close)  # last, so that it runs before Ray's own shutdown
-                controller, config = started.endpoint, wanted
+    started_with = None
+    controller = _find_without_ray(name)
+    found_on_ray = controller is None
+    if controller is None:
+        controller, started_with = _find_or_start_on_ray(name, conf)
 
     from transfer_queue.client.api import TransferQueueClient
 
     client = TransferQueueClient(f"client-{os.getpid()}", ZMQServerInfo(controller))
+    # A client that is built by hand has a layout of its own. This one follows the deployment's setting.
     del client.connection.overrides["layout"]
     try:
         Admin.of(client.connection).await_units([])
-        attached = _Attachment(client, config or client.connection.session.config, on_ray)
-        if config is None:
-            _apply(conf, attached)
+        if started_with is not None:
+            return _Attachment(client, started_with, found_on_ray)
+        attached = _Attachment(client, client.connection.session.config, found_on_ray)
+        _apply_settings(conf, attached)
+        return attached
     except BaseException:
         client.close()
         raise
-    return attached
+
+
+def _find_without_ray(name: str) -> Endpoint | None:
+    """Looks for the controller that a parent process used, and then for one that `tqctl up` recorded."""
+    inherited = _inherited.get(name)
+    if inherited is not None and discovery.answers(inherited):
+        return inherited
+    if discovery.is_on_ray():
+        return None  # The program has chosen a Ray cluster, and the record may be of another.
+    return discovery.find_recorded(name)
+
+
+def _find_or_start_on_ray(name: str, conf: Source) -> tuple[Endpoint, Config | None]:
+    """Returns the controller and, if this call started the deployment, the settings that it started with."""
+    from transfer_queue.cluster import local
+
+    local.connect_or_start(discovery.read_record(name))
+    # This loads Ray, which reads the environment variables that `connect_or_start` has just set.
+    from transfer_queue.cluster import deployment
+
+    while True:
+        controller = discovery.find_on_ray(name)
+        if controller is not None:
+            return controller, None
+        config = resolve(conf)
+        started = deployment.start(config, detached=False)
+        if started is None:
+            continue  # Another process took the name first, so look for its deployment.
+        _started.append(_Started(started, owner_pid=os.getpid()))
+        if not started.outlives_process:
+            # The handler that was registered last runs first, and `close` must run before Ray's own shutdown.
+            atexit.unregister(close)
+            atexit.register(close)
+        return started.endpoint, config
 
 
 def close() -> None:
     """Ends the deployment if this process started it; otherwise only detaches."""
     global _attached
     with _lock:
-        attached, _attached = _attached, None
+        attached = _attached
+        _attached = None
         if attached is not None:
             attached.client.close()
         # A forked child keeps what it inherited: dropping an actor's handle would write to the parent's Ray sockets.
-        while _started and _started[-1][0] == os.getpid():
-            _started.pop()[1].stop()
+        while _started and _started[-1].is_ours:
+            _started.pop().deployment.stop()
 
 
 def get_client() -> "TransferQueueClient":
+    """Returns the client that `init` made for this process."""
     if _attached is None:
         raise NotInitialized("Please initialize the TransferQueue first by calling `tq.init()`!")
     return _attached.client
 
 
 def get_metrics_endpoint() -> str | None:
-    """Where Prometheus can scrape, as "host:port"; None if metrics are off or `init` has not been called."""
-    return None if _attached is None else Admin.of(_attached.client.connection).status().controller.metrics_endpoint
+    """Returns where Prometheus can scrape, as "host:port". It is None if metrics are off, or before `init`."""
+    if _attached is None:
+        return None
+    status = Admin.of(_attached.client.connection).status()
+    return status.controller.metrics_endpoint
 
 
 def save_checkpoint(
@@ -159,9 +210,10 @@ def save_checkpoint(
     progress: checkpoint.Progress | None = None,
     skip_lost: bool = False,
 ) -> None:
-    """Saves one instant's rows, tags, consumption and sampler state. The rows are saved whatever `include_storage`.
+    """Saves the rows, tags, consumption and sampler state as they are at one instant.
 
-    If rows have been lost with a unit, it raises `RowsLost`, unless `skip_lost` says to save the others.
+    The rows are always saved: `include_storage` has no effect. If rows have been lost with a unit, this raises
+    `RowsLost`, unless `skip_lost` says to save the others.
     """
     checkpoint.save(get_client().connection, checkpoint_dir, metadata, timeout, progress, skip_lost=skip_lost)
 

@@ -1,7 +1,10 @@
 """Settings, and attaching to a deployment without Ray."""
 
+import importlib.resources
 import pickle
 import socket
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -10,7 +13,8 @@ from omegaconf import OmegaConf
 from support import intact, numbered
 
 import transfer_queue as tq
-from transfer_queue.config import checked, resolve
+from transfer_queue.config import checked, defaults_file, packaged, resolve
+from transfer_queue.config.catalog import declared
 from transfer_queue.config.samplers import make_sampler
 
 
@@ -31,6 +35,22 @@ def test_the_defaults():
     units = config.backend.SimpleStorage
     assert (units.total_storage_size, units.num_data_storage_units, units.required_node_resource) == (None, 2, None)
     assert (config.client.layout, config.client.timeout) == ("jagged", 60)
+
+
+def test_the_packaged_file_holds_the_declared_defaults():
+    text = importlib.resources.files("transfer_queue").joinpath("config.yaml").read_text(encoding="utf-8")
+    assert text == defaults_file.render(), "run `python -m transfer_queue.config.defaults_file`"
+    assert OmegaConf.to_container(OmegaConf.create(text)) == packaged()
+
+
+def test_every_setting_says_what_it_means():
+    assert [path for path, setting in declared().items() if not setting.meaning] == []
+
+
+def test_the_declaration_loads_nothing_heavy():
+    heavy = {"omegaconf", "yaml", "numpy", "torch", "ray"}
+    code = f"import sys, transfer_queue.config.settings; sys.exit(' '.join(sys.modules.keys() & {heavy}) or None)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_dict_a_dictconfig_and_a_file_merge_alike_and_are_not_changed(tmp_path):
@@ -159,6 +179,12 @@ def test_client_settings_apply_to_this_process_over_the_deployments(start_store,
     tq.close()
     tq.init()
     assert read_two_lengths().is_nested
+
+
+def test_a_ragged_axis_from_the_environment_applies_to_a_process_that_attaches(store, monkeypatch):
+    monkeypatch.setenv("SOME_AXIS", "1")
+    config = tq.init(OmegaConf.create({"client": {"ragged_axis": {"mine": "${oc.env:SOME_AXIS}"}}}))
+    assert config.client.ragged_axis == {"position_ids": -1, "mine": 1}
 
 
 class Newest(tq.BaseSampler):

@@ -1,4 +1,7 @@
-"""Finding a deployment: by the record that `tqctl up` left, or by name on a Ray cluster."""
+"""Finding a deployment: by the record that `tqctl up` left, or by name on a Ray cluster.
+
+Loading Ray is slow and a record needs none, so Ray is imported inside the functions that use it.
+"""
 
 import enum
 import os
@@ -11,16 +14,22 @@ from typing import Any
 
 import msgspec
 
+from transfer_queue.config.settings import DEFAULTS
 from transfer_queue.errors import ConfigError, Refused, Unreachable
 from transfer_queue.net.stream import Stream, within
 from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 from transfer_queue.runtime.state_folder import replace_file
 
 NAMESPACE = "transfer_queue"
-DEFAULT_NAME = "default"
-RECORD_VERSION = 2  # version 1 lacks `host`
+DEFAULT_NAME = DEFAULTS.name
+RECORD_VERSION = 2  # Version 1 lacks `host`.
 _CONTROLLER = "TransferQueueController"
-_LEAST_ANSWER_SECONDS = 2.0
+_ANSWER_SECONDS = 2.0  # the least time that a server gets to answer
+_RECORD_RETRY_SECONDS = 0.1
+_RAY_RETRY_SECONDS = 0.5
+
+
+# Records
 
 
 class LocalRay(msgspec.Struct):
@@ -31,6 +40,8 @@ class LocalRay(msgspec.Struct):
 
 
 class Record(msgspec.Struct):
+    """The file that `tqctl up` leaves, by which other processes of this user find the deployment without Ray."""
+
     name: str
     controller: Endpoint
     ray_address: str
@@ -51,12 +62,14 @@ class Record(msgspec.Struct):
 
 
 def home() -> Path:
+    """Returns the folder in which `tqctl` keeps its files, the records among them."""
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(os.environ.get("TQCTL_HOME") or Path(state, "tqctl"))
 
 
 def _record_path(name: str) -> Path:
-    return home() / "deployments" / f"{urllib.parse.quote(name, safe='')}.json"
+    file_name = urllib.parse.quote(name, safe="") + ".json"
+    return home() / "deployments" / file_name
 
 
 def _read(path: Path) -> Record:
@@ -73,20 +86,28 @@ def _read(path: Path) -> Record:
 
 def read_record(name: str) -> Record | None:
     path = _record_path(name)
-    return _read(path) if path.exists() else None
+    if not path.exists():
+        return None
+    return _read(path)
 
 
 def all_records() -> list[Record]:
-    return [_read(path) for path in sorted((home() / "deployments").glob("*.json"))]
+    folder = home() / "deployments"
+    return [_read(path) for path in sorted(folder.glob("*.json"))]
+
+
+# Whether a controller is still at its address
 
 
 class Presence(enum.Enum):
-    THERE = enum.auto()  # also if it is stopped or busy
-    GONE = enum.auto()  # nothing listens at its port, or something else does
-    CUT_OFF = enum.auto()  # not even a refusal comes back from its host, so it may be alive
+    """What an attempt to greet a controller shows."""
+
+    THERE = enum.auto()  # It has its port, even if it is stopped or too busy to answer.
+    GONE = enum.auto()  # Nothing listens at its port, or something else does.
+    CUT_OFF = enum.auto()  # Not even a refusal comes back from its host, so it may be alive.
 
 
-def presence(controller: Endpoint, timeout: float = 2.0) -> Presence:
+def presence(controller: Endpoint, timeout: float = _ANSWER_SECONDS) -> Presence:
     try:
         stream = Stream(controller.stream_address, within(timeout))
     except ConnectionRefusedError:
@@ -98,7 +119,7 @@ def presence(controller: Endpoint, timeout: float = 2.0) -> Presence:
     except Refused as error:
         if "token" not in str(error):
             raise
-        return Presence.GONE
+        return Presence.GONE  # Another deployment has the port now.
     except TimeoutError:
         return Presence.THERE
     except OSError:
@@ -113,41 +134,58 @@ def answers(controller: Endpoint) -> bool:
 
 
 def find_recorded(name: str, patience: float = 10.0) -> Endpoint | None:
-    """A controller that does not answer is given time: to restart while its Ray is up, or for the network to mend."""
-    if (record := read_record(name)) is None:
+    """Returns the controller in the deployment's record, or None if there is no record or the controller is gone.
+
+    One that does not answer gets `patience` seconds, to restart while its Ray is up or for the network to mend.
+    """
+    record = read_record(name)
+    if record is None:
         return None
     deadline = time.monotonic() + patience
-    while (found := presence(record.controller)) is not Presence.THERE:
+    while True:
+        found = presence(record.controller)
+        if found is Presence.THERE:
+            return record.controller
         is_late = time.monotonic() > deadline
-        if found is Presence.GONE and (is_late or not is_listening(record.ray_address)):
-            return None
-        if is_late:
+        if found is Presence.GONE:
+            may_restart = not is_late and is_listening(record.ray_address)
+            if not may_restart:
+                return None
+        elif is_late:
             raise Unreachable(
                 f"the host of the deployment {name!r}, {record.controller.host}, can't be reached;"
                 f" if it is gone for good, remove {record.path}"
             )
-        time.sleep(0.1)
-    return record.controller
+        time.sleep(_RECORD_RETRY_SECONDS)
 
 
 def is_listening(address: str) -> bool:
+    """Tells whether anything accepts connections at this HOST:PORT."""
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=2.0).close()
+        socket.create_connection((host.strip("[]"), int(port)), timeout=_ANSWER_SECONDS).close()
     except (OSError, ValueError):
         return False
     return True
 
 
+# Names on a Ray cluster
+
+
 def is_on_ray() -> bool:
+    """Tells whether this process is connected to Ray, without loading Ray. The functions below need it to be."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def controller_name(name: str) -> str:
-    return _CONTROLLER if name == DEFAULT_NAME else f"{_CONTROLLER}:{name}"
+    """Returns the name of the deployment's controller actor."""
+    if name == DEFAULT_NAME:
+        return _CONTROLLER
+    return f"{_CONTROLLER}:{name}"
 
 
 def actor_names() -> list[str]:
+    """Returns the names of the controllers and units of every deployment."""
     import ray
 
     actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
@@ -155,28 +193,42 @@ def actor_names() -> list[str]:
 
 
 def names_on_ray() -> list[str]:
-    parts = (name.partition(":") for name in actor_names())
-    return sorted(name or DEFAULT_NAME for kind, _, name in parts if kind == _CONTROLLER)
+    """Returns the names of the deployments."""
+    names = []
+    for actor_name in actor_names():
+        kind, _, name = actor_name.partition(":")
+        if kind == _CONTROLLER:
+            names.append(name or DEFAULT_NAME)
+    return sorted(names)
 
 
 def find_actor(actor_name: str) -> Any:
+    """Returns the actor's handle, or None if there is no such actor."""
     import ray
 
     try:
         return ray.get_actor(actor_name, namespace=NAMESPACE)
-    except (ValueError, AssertionError):  # the second if it has just died, and Ray has dropped its class
+    except (ValueError, AssertionError):  # Ray raises the second if the actor has only just died.
         return None
 
 
+def find_controller(name: str) -> Any:
+    """Returns the handle of the deployment's controller actor, or None if there is no such deployment."""
+    return find_actor(controller_name(name))
+
+
 def ask_endpoint(controller: Any, timeout: float | None) -> Endpoint | None:
-    """None if the controller's actor is gone for good. Raises `Unreachable` if it does not serve at present."""
+    """Returns where a controller actor listens, or None if it is gone for good.
+
+    Raises `Unreachable` if it does not serve at present.
+    """
     import ray
 
     try:
         info: ZMQServerInfo = ray.get(controller.get_zmq_server_info.remote(), timeout=timeout)
-    except (ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):  # the second if its node died
+    except (ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):  # It or its node has died.
         return None
-    except ray.exceptions.RayTaskError as error:  # it has restarted, and says what it waits for
+    except ray.exceptions.RayTaskError as error:  # It has restarted, and says what it waits for.
         raise Unreachable(str(error.cause)) from None
     except (ray.exceptions.GetTimeoutError, ray.exceptions.ActorUnavailableError):
         raise Unreachable("the controller does not answer") from None
@@ -184,13 +236,15 @@ def ask_endpoint(controller: Any, timeout: float | None) -> Endpoint | None:
 
 
 def find_on_ray(name: str, timeout: float = 120.0) -> Endpoint | None:
-    """This process must be connected to Ray. A controller that does not serve is given time to come back."""
+    """Returns the deployment's controller, or None if there is none. One that is restarting gets `timeout` seconds."""
     deadline = time.monotonic() + timeout
-    while controller := find_actor(controller_name(name)):
+    while True:
+        controller = find_controller(name)
+        if controller is None:
+            return None
         try:
-            return ask_endpoint(controller, max(deadline - time.monotonic(), _LEAST_ANSWER_SECONDS))
+            return ask_endpoint(controller, max(deadline - time.monotonic(), _ANSWER_SECONDS))
         except Unreachable as error:
             if time.monotonic() > deadline:
                 raise Unreachable(f"the deployment {name!r} did not serve within {timeout:.0f} s: {error}") from None
-        time.sleep(0.5)
-    return None
+        time.sleep(_RAY_RETRY_SECONDS)

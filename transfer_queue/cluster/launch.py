@@ -22,12 +22,14 @@ _log = logging.getLogger("transfer_queue")
 
 
 class Launch(Generic[Server]):
+    """Starts one server, and lets the actor's methods wait for it."""
+
     def __init__(self, what: str, check: Callable[[], None], start: Callable[[], Server]) -> None:
-        """`check` raises an OSError while `start` can't succeed. It is called again and again, so must not leak."""
+        """`check` raises an OSError while `start` can't succeed. It is called repeatedly, so it must not leak."""
         self._what = what
         self._check = check
         self._start = start
-        self._has_news = threading.Event()  # set while it serves, or has a reason not to
+        self._has_news = threading.Event()  # It is set while there is a server, or a reason why there is none.
         self._reason = ""
         self.server: Server | None = None
 
@@ -40,7 +42,7 @@ class Launch(Generic[Server]):
         self._has_news.set()
 
     def serving(self) -> Server:
-        """Raises `Unreachable`, with the reason, while the server waits to start."""
+        """Returns the server. Raises `Unreachable`, with the reason, while the server waits to start."""
         self._has_news.wait()
         if self.server is None:
             raise Unreachable(self._reason)
@@ -59,7 +61,7 @@ class Launch(Generic[Server]):
         self._has_news.set()
 
     def _try_in_new_process(self, error: BaseException) -> None:
-        """A start that failed part-way may hold ports and files."""
+        """Exits, so that Ray restarts the actor. A start that failed part-way may still hold ports and files."""
         self._explain(error)
         time.sleep(_PAUSE_AFTER_FAILURE)
         die()
@@ -67,6 +69,7 @@ class Launch(Generic[Server]):
     def _explain(self, error: BaseException) -> None:
         reason = f"{self._what} has restarted, and waits until it can serve: {error}"
         if reason != self._reason:
-            _log.warning(reason)  # Ray shows it in the job's output; the server's own log may be on the full disk
+            # Ray shows this in the job's output. The server's own log may be on the disk that is full.
+            _log.warning(reason)
         self._reason = reason
         self._has_news.set()

@@ -1,10 +1,13 @@
-"""The Prometheus endpoint. It serves counts and names only, with a bounded number of labels."""
+"""The Prometheus endpoint, which runs beside the controller and reads its status as any client would.
+
+It serves only counts and names, and the number of labels is bounded.
+"""
 
 import contextlib
 import itertools
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -14,91 +17,107 @@ from transfer_queue.client.admin import Admin
 from transfer_queue.cluster.scrapes import ScrapeServer, response
 from transfer_queue.errors import ConfigError, TransferQueueError
 from transfer_queue.net.server import listen_tcp
-from transfer_queue.protocol import reports as r
+from transfer_queue.protocol import reports
 from transfer_queue.protocol.endpoint import join_address
 from transfer_queue.runtime.state_folder import StateFolder
 from transfer_queue.runtime.threads import supervised
 
-MOST_PARTITIONS = 20  # the largest; the totals cover the rest
-MOST_TASKS = 8
+_MOST_PARTITIONS = 20  # Only the largest get metrics of their own. The totals cover the rest.
+_MOST_TASKS = 8  # for each partition
 _LABEL_LENGTH = 100
+_PORT_RETRY_SECONDS = 0.5
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_Labels = tuple[str, ...]
 
-def _gauge(name: str, text: str, labels: list[str], samples: Iterable[tuple[list[str], float]]) -> Metric:
-    family = GaugeMetricFamily(f"tq_{name}", text, labels=labels)
-    totals: dict[tuple[str, ...], float] = {}
-    for values, value in samples:  # long names may be cut to the same label
-        cut = tuple(label[:_LABEL_LENGTH] for label in values)
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"tq_{name}", text, value)
+
+
+def _labelled_gauge(name: str, text: str, label_names: list[str], values: Mapping[_Labels, float]) -> Metric:
+    # Two long names may be cut to the same label, and then their values are added up.
+    totals: dict[_Labels, float] = {}
+    for labels, value in values.items():
+        cut = tuple(label[:_LABEL_LENGTH] for label in labels)
         totals[cut] = totals.get(cut, 0) + value
-    for cut, total in totals.items():
-        family.add_metric(cut, total)
+    family = GaugeMetricFamily(f"tq_{name}", text, labels=label_names)
+    for labels, total in totals.items():
+        family.add_metric(labels, total)
     return family
 
 
-def _store_metrics(status: r.Status) -> Iterator[Metric]:
-    for name, text, value in (
-        ("healthy", "1 if every unit answers and no row or copy is missing", status.healthy),
-        ("partitions", "Partitions", status.partitions),
-        ("rows", "Rows", status.rows),
-        ("bytes", "Bytes of the rows' fields", status.bytes),
-        ("lost_rows", "Rows whose only copy was on a unit that died", status.lost_rows),
-        ("missing_units", "Units that died and have not come back", len(status.missing_units)),
-        ("clients", "Connected clients", status.controller.clients),
-        ("waiting_readers", "Calls that wait for rows", status.waiting_readers),
-        ("waiting_writers", "Puts that wait for room", status.waiting_writers),
-        ("longest_wait_seconds", "How long the oldest waiting call has waited", status.longest_wait),
-        ("journal_bytes", "Size of the controller's journal", status.controller.journal_bytes),
-    ):
-        yield _gauge(name, text, [], [([], value)])
+def _store_metrics(status: reports.Status) -> Iterator[Metric]:
+    yield _gauge("healthy", "1 if every unit answers and no row or copy is missing", status.healthy)
+    yield _gauge("partitions", "Partitions", status.partitions)
+    yield _gauge("rows", "Rows", status.rows)
+    yield _gauge("bytes", "Bytes of the rows' fields", status.bytes)
+    yield _gauge("lost_rows", "Rows whose only copy was on a unit that died", status.lost_rows)
+    yield _gauge("missing_units", "Units that died and have not come back", len(status.missing_units))
+    yield _gauge("clients", "Connected clients", status.controller.clients)
+    yield _gauge("waiting_readers", "Calls that wait for rows", status.waiting_readers)
+    yield _gauge("waiting_writers", "Puts that wait for room", status.waiting_writers)
+    yield _gauge("longest_wait_seconds", "How long the oldest waiting call has waited", status.longest_wait)
+    yield _gauge("journal_bytes", "Size of the controller's journal", status.controller.journal_bytes)
+
     for name, count in status.counters.items():
-        yield CounterMetricFamily(
-            f"tq_{name}", f"{name.replace('_', ' ').capitalize()} since the controller started", count
-        )
+        words = name.replace("_", " ").capitalize()
+        yield CounterMetricFamily(f"tq_{name}", f"{words} since the controller started", count)
     refused = status.controller.refused + sum(unit.refused for unit in status.units)
     yield CounterMetricFamily("tq_refused", "Connections and messages that a server refused", refused)
-    latency = HistogramMetricFamily("tq_call_seconds", "Whole puts and gets, as clients time them", labels=["call"])
-    for call, seen in status.latency.items():
-        bounds = [*map(str, r.LATENCY_BUCKETS), "+Inf"]
-        latency.add_metric([call], list(zip(bounds, itertools.accumulate(seen.counts))), seen.seconds)
-    yield latency
+    yield _latency_histogram(status)
 
 
-def _unit_metrics(units: list[r.UnitStatus]) -> Iterator[Metric]:
-    for name, attribute, text in (
-        ("unit_up", "alive", "1 if the unit answers"),
-        ("unit_capacity_bytes", "capacity", "The unit's share of its host's budget"),
-        ("unit_used_bytes", "used", "Memory that holds extents"),
-        ("unit_resident_bytes", "resident", "Memory in use or kept warm"),
-        ("unit_spilled_bytes", "spilled", "Extents on disk"),
-    ):
-        yield _gauge(name, text, ["unit"], (([unit.id], getattr(unit, attribute)) for unit in units))
+def _latency_histogram(status: reports.Status) -> Metric:
+    histogram = HistogramMetricFamily("tq_call_seconds", "Whole puts and gets, as clients time them", labels=["call"])
+    bounds = [str(seconds) for seconds in reports.LATENCY_BUCKETS] + ["+Inf"]
+    for call, latency in status.latency.items():
+        # For Prometheus, each bucket also counts the calls in the buckets below it.
+        buckets = list(zip(bounds, itertools.accumulate(latency.counts)))
+        histogram.add_metric([call], buckets, latency.seconds)
+    return histogram
 
 
-def _partition_metrics(partitions: list[r.PartitionSummary]) -> Iterator[Metric]:
-    shown = sorted(partitions, key=lambda summary: -summary.rows)[:MOST_PARTITIONS]
-    yield _gauge(
-        "partition_rows", "Rows of the largest partitions", ["partition"], (([p.partition], p.rows) for p in shown)
-    )
-    yield _gauge("partition_bytes", "Bytes of the same", ["partition"], (([p.partition], p.bytes) for p in shown))
-    backlogs = (
-        ([p.partition, task], rows) for p in shown for task, rows in itertools.islice(p.backlog.items(), MOST_TASKS)
-    )
-    yield _gauge("task_backlog_rows", "Rows that a task has not consumed", ["partition", "task"], backlogs)
+def _unit_metrics(units: list[reports.UnitStatus]) -> Iterator[Metric]:
+    def by_unit(name: str, text: str, attribute: str) -> Metric:
+        return _labelled_gauge(name, text, ["unit"], {(unit.id,): getattr(unit, attribute) for unit in units})
+
+    yield by_unit("unit_up", "1 if the unit answers", "alive")
+    yield by_unit("unit_capacity_bytes", "The unit's share of its host's budget", "capacity")
+    yield by_unit("unit_used_bytes", "Memory that holds extents", "used")
+    yield by_unit("unit_resident_bytes", "Memory in use or kept warm", "resident")
+    yield by_unit("unit_spilled_bytes", "Extents on disk", "spilled")
+
+
+def _partition_metrics(partitions: list[reports.PartitionSummary]) -> Iterator[Metric]:
+    largest_first = sorted(partitions, key=lambda summary: summary.rows, reverse=True)
+    rows: dict[_Labels, float] = {}
+    sizes: dict[_Labels, float] = {}
+    backlogs: dict[_Labels, float] = {}
+    for summary in largest_first[:_MOST_PARTITIONS]:
+        rows[(summary.partition,)] = summary.rows
+        sizes[(summary.partition,)] = summary.bytes
+        for task, backlog in itertools.islice(summary.backlog.items(), _MOST_TASKS):
+            backlogs[(summary.partition, task)] = backlog
+    yield _labelled_gauge("partition_rows", "Rows of the largest partitions", ["partition"], rows)
+    yield _labelled_gauge("partition_bytes", "Bytes of the same", ["partition"], sizes)
+    yield _labelled_gauge("task_backlog_rows", "Rows that a task has not consumed", ["partition", "task"], backlogs)
 
 
 class MetricsEndpoint(Collector):
+    """Serves the metrics from a thread of its own, until `stop` is called."""
+
     def __init__(
-        self, admin: Admin, host: str, port: int, home: StateFolder, on_crash: Callable[[BaseException], None]
+        self, admin: Admin, host: str, port: int, state_folder: StateFolder, on_crash: Callable[[BaseException], None]
     ) -> None:
         self._admin = admin
-        self._log = home.log
+        self._log = state_folder.log
         self._stopped = threading.Event()
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-        earlier_port = home.load("metrics-port", int)
+        earlier_port = state_folder.load("metrics-port", int)
         self._listener: socket.socket | None = None
         if earlier_port is None:
             try:
@@ -106,9 +125,10 @@ class MetricsEndpoint(Collector):
             except OSError as error:
                 raise ConfigError(f"metrics.port {port} can't be used: {error}") from error
             port = self._listener.getsockname()[1]
-            home.save("metrics-port", port)
+            state_folder.save("metrics-port", port)
         else:
-            port = earlier_port  # Prometheus still looks there
+            # The controller has restarted, and Prometheus still looks at the same port. If it is taken, `_serve` waits.
+            port = earlier_port
             with contextlib.suppress(OSError):
                 self._listener = listen_tcp(host, port)
         self._host = host
@@ -117,6 +137,7 @@ class MetricsEndpoint(Collector):
         supervised("tq-metrics", self._serve, on_crash)
 
     def collect(self) -> Iterator[Metric]:
+        """The registry calls this for each scrape."""
         status = self._admin.status()
         yield from _store_metrics(status)
         yield from _unit_metrics(status.units)
@@ -130,7 +151,7 @@ class MetricsEndpoint(Collector):
         if self._listener is None:
             self._log.warning("the metrics wait for their port, %d, which another program has taken", self._port)
         while self._listener is None:
-            if self._stopped.wait(0.5):
+            if self._stopped.wait(_PORT_RETRY_SECONDS):
                 return
             with contextlib.suppress(OSError):
                 self._listener = listen_tcp(self._host, self._port)

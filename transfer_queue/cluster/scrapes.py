@@ -1,4 +1,7 @@
-"""A small HTTP server with one page. Anyone may connect, so a connection costs no thread and is soon closed."""
+"""The small HTTP server behind `metrics`. It has one page.
+
+Anyone may connect to it, so a connection costs no thread and is soon closed.
+"""
 
 import selectors
 import socket
@@ -6,13 +9,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_MOST_CONNECTIONS = 128  # they come out of the controller's descriptors
+_MOST_CONNECTIONS = 128  # Each uses one of the controller's file descriptors.
 _MOST_REQUEST_BYTES = 8192
 _CONNECTION_SECONDS = 5.0
+_POLL_SECONDS = 0.25
+_PAUSE_AFTER_FAILED_ACCEPT = 0.01
 
 
 @dataclass
 class _Scrape:
+    """One connection. It reads a request, then sends `unsent`, and is closed at its deadline if it takes longer."""
+
     deadline: float
     request: bytes = b""
     unsent: bytes = b""
@@ -24,8 +31,9 @@ def response(status: str, content_type: str, body: bytes) -> bytes:
 
 
 class ScrapeServer:
+    """Answers every GET, whatever its path, with what `respond` returns."""
+
     def __init__(self, listener: socket.socket, respond: Callable[[], bytes]) -> None:
-        """Every GET is answered with what `respond` gives, whatever its path."""
         self._listener = listener
         self._respond = respond
         self._scrapes: dict[socket.socket, _Scrape] = {}  # oldest first
@@ -44,8 +52,9 @@ class ScrapeServer:
             self._listener.close()
 
     def _serve_once(self) -> None:
-        now = time.monotonic()  # before the wait, so that nobody is closed for the time that an answer took
-        for key, _ in self._selector.select(0.25):
+        # The time is read first, so that no connection is closed because answering another took long.
+        now = time.monotonic()
+        for key, _ in self._selector.select(_POLL_SECONDS):
             if key.fileobj is self._listener:
                 self._accept()
             elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._scrapes:
@@ -56,11 +65,12 @@ class ScrapeServer:
 
     def _accept(self) -> None:
         if len(self._scrapes) >= _MOST_CONNECTIONS:
-            self._close(next(iter(self._scrapes)))
+            oldest = next(iter(self._scrapes))
+            self._close(oldest)
         try:
             connection, _ = self._listener.accept()
-        except OSError:  # the caller has gone, or descriptors have run out
-            time.sleep(0.01)
+        except OSError:  # The caller has gone, or descriptors have run out.
+            time.sleep(_PAUSE_AFTER_FAILED_ACCEPT)
             return
         connection.setblocking(False)
         self._scrapes[connection] = _Scrape(time.monotonic() + _CONNECTION_SECONDS)

@@ -1,24 +1,28 @@
-"""The servers as a config describes them. They need no Ray: an actor holds one, and so can any process."""
+"""Building and starting the servers from the settings. This needs no Ray: an actor does it, and so can any process."""
 
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
+from transfer_queue.config import Config, checked
+from transfer_queue.config.sizes import parse_bytes
 from transfer_queue.net.server import listen_tcp
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.runtime.state_folder import StateFolder, temporary_folder
 from transfer_queue.unit.extents import UnitSettings
 from transfer_queue.unit.server import UnitServer
 
-if TYPE_CHECKING:
-    from transfer_queue.config import Config
-
-# Ray kills workers at 95% of a node's memory, and its object store may take 30%.
+# Ray kills workers at 95% of a node's memory. Its object store may take 30%, and the controller 20%.
 _UNITS_MEMORY_SHARE = 0.4
+
+# `unit_settings` runs on the host that starts the deployment, and leaves these marks where a default depends on the
+# unit's own host. `start_unit` runs on that host, and replaces them.
+_HOSTS_BUDGET = 0
+_HOSTS_TEMPORARY_FOLDER = ""
 
 
 def die(error: BaseException | None = None) -> NoReturn:
@@ -27,52 +31,70 @@ def die(error: BaseException | None = None) -> NoReturn:
 
 
 def host_memory() -> int:
-    """Bytes, within a container's limit."""
+    """Returns the host's memory in bytes, or the limit of this process's container if that is lower."""
     limits = [psutil.virtual_memory().total]
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for folder in (Path(group), *Path(group).parents):
-                path = Path("/sys/fs/cgroup", controllers, *folder.parts[1:], name)
-                if path.exists() and (text := path.read_text().strip()).isdigit():
-                    limits.append(int(text))
+    for path in _memory_limit_files():
+        if not path.exists():
+            continue
+        text = path.read_text().strip()
+        if text.isdigit():  # It is "max" where there is no limit.
+            limits.append(int(text))
     return min(limits)
 
 
-def default_budget() -> int:
-    return int(host_memory() * _UNITS_MEMORY_SHARE)
+def _memory_limit_files() -> Iterator[Path]:
+    """Yields where Linux would keep the limit of this process's cgroup, and of each cgroup around it."""
+    membership = Path("/proc/self/cgroup")
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
+        _, subsystems, group = line.split(":", 2)
+        if subsystems == "":  # cgroups version 2
+            file_name = "memory.max"
+        elif subsystems == "memory":  # cgroups version 1
+            file_name = "memory.limit_in_bytes"
+        else:
+            continue
+        for folder in (Path(group), *Path(group).parents):
+            yield Path("/sys/fs/cgroup", subsystems, *folder.parts[1:], file_name)
 
 
-def unit_settings(config: "Config", name: str) -> UnitSettings:
-    """What depends on the unit's own host is left for `start_unit`."""
-    from transfer_queue.config import checked
-    from transfer_queue.config.sizes import parse_bytes
-
+def unit_settings(config: Config, name: str, row_limit: int | None = None) -> UnitSettings:
+    """Works out what the named unit is started with. Only a unit that a program starts by hand has a `row_limit`."""
     storage = checked(config).backend.storage
-    offload, budget = (
-        storage.ssd_offload,
-        parse_bytes(storage.memory_per_host, "memory_per_host") if storage.memory_per_host else 0,
+    budget = _HOSTS_BUDGET
+    if storage.memory_per_host is not None:
+        budget = parse_bytes(storage.memory_per_host, "memory_per_host")
+    spill_path = None
+    if storage.ssd_offload.enabled:
+        spill_path = storage.ssd_offload.path or _HOSTS_TEMPORARY_FOLDER
+    return UnitSettings(
+        name=name,
+        budget=budget,
+        high_water=storage.high_water,
+        keep_warm=storage.keep_warm,
+        row_limit=row_limit,
+        spill_path=spill_path,
+        spill_threshold=storage.ssd_offload.threshold_bytes,
     )
-    spill_path = (offload.path or "") if offload.enabled else None
-    return UnitSettings(name, budget, storage.high_water, storage.keep_warm, None, spill_path, offload.threshold_bytes)
 
 
 def start_unit(
-    host: str, settings: UnitSettings, home: StateFolder, on_orphaned: Callable[[], None] | None = None
+    host: str, settings: UnitSettings, state_folder: StateFolder, on_orphaned: Callable[[], None] | None = None
 ) -> UnitServer:
-    settings.budget = settings.budget or default_budget()
-    if settings.spill_path == "":
+    """Starts a unit's server in this process. It calls `on_orphaned` when it has lost its controller."""
+    if settings.budget == _HOSTS_BUDGET:
+        settings.budget = int(host_memory() * _UNITS_MEMORY_SHARE)
+    if settings.spill_path == _HOSTS_TEMPORARY_FOLDER:
         settings.spill_path = str(temporary_folder())
-    server = UnitServer(host, settings, home, on_orphaned)
+    server = UnitServer(host, settings, state_folder, on_orphaned)
     server.start(die)
-    gc.freeze()
+    gc.freeze()  # Collections are short if they skip the objects that starting has made.
     return server
 
 
 def check_journal(folder: Path) -> None:
-    """Call it before a controller's restart. Without these files it would come back as a new, empty store."""
+    """Raises if a controller can't restart from this folder. Without the files, it would come back empty."""
     for name in ("snapshot", "endpoint"):
         if not (folder / name).exists():
             raise FileNotFoundError(
@@ -80,9 +102,9 @@ def check_journal(folder: Path) -> None:
             )
 
 
-def check_ports(home: StateFolder) -> None:
-    """A restarted controller needs the ports at which its clients know it."""
-    endpoint = home.load("endpoint", Endpoint)
+def check_ports(state_folder: StateFolder) -> None:
+    """Raises if a restarted controller can't have the ports at which its clients know it."""
+    endpoint = state_folder.load("endpoint", Endpoint)
     assert endpoint is not None
     for port in (endpoint.port, endpoint.stream):
         try:
@@ -94,30 +116,30 @@ def check_ports(home: StateFolder) -> None:
 class ControllerService:
     """The controller's server, with the mover and the metrics endpoint that run beside it."""
 
-    def __init__(self, host: str, config: "Config", home: StateFolder) -> None:
+    def __init__(self, host: str, config: Config, state_folder: StateFolder) -> None:
+        # A unit's process imports this module too, and has no use for these.
         from transfer_queue.client.admin import Admin
         from transfer_queue.client.mover import Mover
-        from transfer_queue.config import checked
         from transfer_queue.controller.server import ControllerServer
         from transfer_queue.controller.settings import ControllerSettings
 
-        typed = checked(config)
-        settings = ControllerSettings.of(config, host_memory())
-        self.server = ControllerServer(host, settings, home)
+        self.server = ControllerServer(host, ControllerSettings.of(config, host_memory()), state_folder)
         self.server.start(die)
         self.endpoint = self.server.endpoint
         self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")
-        self._parts: list[Any] = [Mover(self.admin.connection, home.log, die)]
-        if typed.metrics.enabled:
+        self._companions: list[Any] = [Mover(self.admin.connection, state_folder.log, die)]
+
+        metrics = checked(config).metrics
+        if metrics.enabled:
             from transfer_queue.cluster.metrics import MetricsEndpoint
 
-            metrics = MetricsEndpoint(self.admin, host, typed.metrics.port, home, die)
-            self._parts.append(metrics)
-            self.server.metrics_endpoint = metrics.address
-        gc.freeze()  # keeps collections short
+            metrics_endpoint = MetricsEndpoint(self.admin, host, metrics.port, state_folder, die)
+            self._companions.append(metrics_endpoint)
+            self.server.metrics_endpoint = metrics_endpoint.address
+        gc.freeze()  # Collections are short if they skip the objects that starting has made.
 
     def stop(self) -> None:
-        for part in self._parts:
-            part.stop()
+        for companion in self._companions:
+            companion.stop()
         self.admin.close()
         self.server.stop()

@@ -1,5 +1,10 @@
-"""A deployment of plain processes, for tests and for machines that have no Ray. Nothing restarts them by itself."""
+"""A deployment of plain processes, for tests and for hosts that have no Ray. Nothing restarts them by itself.
 
+Each server runs as `python -m transfer_queue.cluster.standalone`. It reads from standard input what to start, writes
+its endpoint to standard output, and ends when its parent closes the input.
+"""
+
+import functools
 import os
 import subprocess
 import sys
@@ -12,29 +17,33 @@ import cloudpickle
 
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import services
+from transfer_queue.config import Config, checked, resolve
 from transfer_queue.errors import TransferQueueError
 from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 from transfer_queue.runtime.state_folder import StateFolder
+from transfer_queue.unit.extents import UnitSettings
+
+# Where a server runs: the host's address, and the words that go before a command to run it there.
+Place = tuple[str, Sequence[str]]
+
+_CONTROLLER = "controller"
+_START_SECONDS = 120
 
 
 class Standalone:
-    def __init__(
-        self, conf: Any = None, host: str = "127.0.0.1", unit_hosts: Sequence[tuple[str, Sequence[str]]] = ()
-    ) -> None:
-        """Units take turns among `unit_hosts`: each an address, and the prefix that runs a command there."""
-        from transfer_queue.config import checked, resolve
+    """Starts a controller and its units. They are named "controller", "unit-0", "unit-1" and so on."""
 
-        self.config, self.processes = resolve(conf), dict[str, "subprocess.Popen[bytes]"]()
+    def __init__(self, conf: Any = None, host: str = "127.0.0.1", unit_hosts: Sequence[Place] = ()) -> None:
+        """The units take turns among `unit_hosts`. By default they run beside the controller, on `host`."""
+        self.config = resolve(conf)
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._folder = tempfile.TemporaryDirectory(prefix="transfer-queue-", ignore_cleanup_errors=True)
-        self._places: dict[str, tuple[str, Sequence[str]]] = {"controller": (host, ())}
-        count, hosts = checked(self.config).backend.storage.num_data_storage_units, unit_hosts or [(host, ())]
+        self._places: dict[str, Place] = {_CONTROLLER: (host, ())}
         try:
-            self.endpoint = self.start("controller")
-            self.admin, self.info = Admin(self.endpoint), ZMQServerInfo(self.endpoint)
-            for number in range(count):
-                self._places[f"unit-{number}"] = hosts[number % len(hosts)]
-                self._spawn(f"unit-{number}")
-            self.admin.await_units([f"unit-{number}" for number in range(count)], timeout=120)
+            self.endpoint = self.start(_CONTROLLER)
+            self.admin = Admin(self.endpoint)
+            self.info = ZMQServerInfo(self.endpoint)
+            self._start_units(unit_hosts or [self._places[_CONTROLLER]])
         except BaseException:
             self.close()
             raise
@@ -46,11 +55,13 @@ class Standalone:
         self.close()
 
     def folder(self, name: str) -> Path:
+        """Returns the server's state folder."""
         return Path(self._folder.name, name)
 
     def start(self, name: str) -> Endpoint:
-        """Starts the controller or a unit: again, or for the first time."""
-        if name == "controller" and hasattr(self, "endpoint"):
+        """Starts the controller or a unit, again or for the first time, and waits until it listens."""
+        is_controllers_restart = name == _CONTROLLER and hasattr(self, "endpoint")
+        if is_controllers_restart:
             try:
                 services.check_journal(self.folder(name))
             except FileNotFoundError as error:
@@ -58,12 +69,13 @@ class Standalone:
         process = self._spawn(name)
         assert process.stdout
         try:
-            return cloudpickle.load(process.stdout)  # type: ignore[no-any-return]
+            endpoint: Endpoint = cloudpickle.load(process.stdout)
         except EOFError:
             raise TransferQueueError(f"{name} did not start; its error is on standard error") from None
+        return endpoint
 
     def kill(self, name: str) -> None:
-        with self.processes.pop(name) as process:
+        with self.processes.pop(name) as process:  # Leaving the block waits for it, and closes its pipes.
             process.kill()
 
     def close(self) -> None:
@@ -73,29 +85,53 @@ class Standalone:
             self.kill(name)
         self._folder.cleanup()
 
+    def _start_units(self, places: Sequence[Place]) -> None:
+        count = checked(self.config).backend.storage.num_data_storage_units
+        names = [f"unit-{number}" for number in range(count)]
+        for number, name in enumerate(names):
+            self._places[name] = places[number % len(places)]
+            self._spawn(name)
+        self.admin.await_units(names, timeout=_START_SECONDS)
+
     def _spawn(self, name: str) -> "subprocess.Popen[bytes]":
-        host, prefix = self._places.get(name, self._places["controller"])
-        what = self.config if name == "controller" else (services.unit_settings(self.config, name), self.endpoint)
+        """Starts the server's process, and does not wait for it."""
+        host, prefix = self._places.get(name, self._places[_CONTROLLER])
+        if name == _CONTROLLER:
+            start_server = functools.partial(_start_controller, host, self.folder(name), self.config)
+        else:
+            settings = services.unit_settings(self.config, name)
+            start_server = functools.partial(_start_unit, host, self.folder(name), settings, self.endpoint)
+
         command = [*prefix, sys.executable, "-m", __name__]
-        process = self.processes[name] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.processes[name] = process
         assert process.stdin
-        cloudpickle.dump((host, self.folder(name), what), process.stdin)
+        cloudpickle.dump(start_server, process.stdin)
         process.stdin.flush()
         return process
 
 
+# The rest runs in a server's process.
+
+
+def _start_controller(host: str, folder: Path, config: Config) -> Endpoint:
+    return services.ControllerService(host, config, StateFolder(folder)).endpoint
+
+
+def _start_unit(host: str, folder: Path, settings: UnitSettings, controller: Endpoint) -> Endpoint:
+    unit = services.start_unit(host, settings, StateFolder(folder))
+    unit.join(controller)
+    return unit.endpoint
+
+
 def _serve() -> None:
-    host, folder, what = cloudpickle.load(sys.stdin.buffer)
-    if isinstance(what, dict):
-        endpoint = services.ControllerService(host, what, StateFolder(folder)).endpoint
-    else:
-        unit = services.start_unit(host, what[0], StateFolder(folder))
-        unit.join(what[1])
-        endpoint = unit.endpoint
+    start_server = cloudpickle.load(sys.stdin.buffer)
+    endpoint = start_server()
     cloudpickle.dump(endpoint, sys.stdout.buffer)
     sys.stdout.flush()
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads the pipe any more
-    sys.stdin.buffer.read()  # until the parent has gone
+    # Nobody reads the pipe any more, so whatever is printed from now on goes to standard error.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.stdin.buffer.read()  # This returns when the parent has gone.
     os._exit(0)
 
 

@@ -7,30 +7,32 @@ goes on. So a worker makes detached actors, and the controller watches the job.
 from dataclasses import dataclass
 
 import ray
-from ray._private import state  # the public state API needs Ray's dashboard
+from ray._private import state  # The public state API needs Ray's dashboard.
 
 
 @dataclass(frozen=True)
 class Starter:
+    """The Ray worker that started a deployment."""
+
     job_id: str
     actor_id: str | None  # None for a task
 
     @classmethod
     def here(cls) -> "Starter | None":
-        """None if the deployment should simply end with this process."""
+        """Describes this process. Returns None if the deployment should simply end with it, as with a driver."""
         context = ray.get_runtime_context()
         if context.worker.mode != ray.WORKER_MODE:
             return None
         starter = cls(context.get_job_id(), context.get_actor_id())
-        if starter.has_finished():  # a task that has outlived its job
+        if starter.has_finished():  # This is a task that has outlived its job.
             return None
         return starter
 
     def has_finished(self) -> bool:
-        """A detached actor outlives its job, and then keeps its deployment for as long as it lives."""
+        """Tells whether the deployment should end. A detached actor keeps it after its job, as long as it lives."""
         try:
             return self._actor_is_dead() and self._job_has_ended()
-        except ray.exceptions.RayError:  # Ray's head is away, which says nothing of the job
+        except ray.exceptions.RayError:  # Ray's head is away, which says nothing of the job.
             return False
 
     def _actor_is_dead(self) -> bool:

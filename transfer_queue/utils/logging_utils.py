@@ -1,9 +1,11 @@
+"""`get_logger`, for programs that were written for TransferQueue and log through it."""
+
 import logging
 import os
 
 
 def get_logger(name: str | None = None, default_level: str = "WARNING") -> logging.Logger:
-    """A logger at the level that TQ_LOGGING_LEVEL names."""
+    """Returns a logger at the level that TQ_LOGGING_LEVEL names."""
     logger = logging.getLogger(name)
     logger.setLevel(os.environ.get("TQ_LOGGING_LEVEL", default_level).upper())
     if not logger.hasHandlers():

@@ -1,7 +1,7 @@
 """The shortest sequences that show faults which the models have found."""
 
 import pytest
-from model.base import by_id, repack
+from support.model.base import by_id, repack
 from support.machine import PARKED, Machine, ids_of
 
 import transfer_queue as tq

@@ -100,9 +100,11 @@ def search_ray(name: str, ray: RayChoice) -> Location | None:
     for address in ray.candidates():
         with contextlib.ExitStack() as stack:
             # Only a failure to join is skipped. A controller that exists and does not serve is an error.
+            has_joined = False
             with skip_if_out_of_reach(ray):
                 stack.enter_context(join_ray(address, ray.quiet))
-            if not discovery.is_on_ray():
+                has_joined = True
+            if not has_joined:
                 continue
             controller = discovery.find_on_ray(name, ANSWER_SECONDS)
             if controller is not None:

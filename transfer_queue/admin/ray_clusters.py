@@ -7,11 +7,13 @@ processes, is imported only by the functions that use it.
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from transfer_queue.admin.errors import RayAddressIsURL
-from transfer_queue.errors import TransferQueueError
+from transfer_queue.cluster import discovery
+from transfer_queue.errors import TransferQueueError, Unreachable
 
 
 class RayChoice:
@@ -51,7 +53,16 @@ class RayChoice:
 
 
 def join_ray(address: str, quiet: bool = True) -> AbstractContextManager[None]:
-    """Connects this process to a Ray cluster during a block. If `quiet`, `sys.stdout` leads nowhere meanwhile."""
+    """Connects this process to a Ray cluster during a block. If `quiet`, `sys.stdout` leads nowhere meanwhile.
+
+    A process can be connected to one cluster only. If it is connected to this one already, that connection is used.
+    """
+    if discovery.is_on_ray():
+        joined = sys.modules["ray"].get_runtime_context().gcs_address
+        if not RayChoice(address).allows(joined):
+            raise Unreachable(f"this process has joined the Ray cluster at {joined}, so it can't join {address}")
+        return contextlib.nullcontext()
+
     from transfer_queue.cluster import local
 
     return local.connected(address, quiet)

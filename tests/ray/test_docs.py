@@ -17,6 +17,9 @@ ROOT = Path(__file__).parents[2]
 # The pages whose Python is quoted from a program. On every other page, each block is a whole program.
 QUOTED_PROGRAMS = {"docs/tutorial.md": "scripts/examples/grpo.py"}
 
+# This page's program imports verl, so tests/verl/test_manual.py runs it in verl's environment.
+VERL_PAGE = "docs/verl.md"
+
 RAY_HEAD = """
 import sys, ray
 head = ray.init(num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)
@@ -42,7 +45,7 @@ def python_blocks():
             yield Block(str(path.relative_to(ROOT)), line, textwrap.dedent(match[1]))
 
 
-PROGRAMS = [block for block in python_blocks() if block.page not in QUOTED_PROGRAMS]
+PROGRAMS = [block for block in python_blocks() if block.page not in (*QUOTED_PROGRAMS, VERL_PAGE)]
 EXCERPTS = [block for block in python_blocks() if block.page in QUOTED_PROGRAMS]
 
 

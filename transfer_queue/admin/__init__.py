@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from transfer_queue.admin.temporary import TemporaryDeployment, start_temporary
     from transfer_queue.client.admin import Admin, Reach, Reading
     from transfer_queue.client.checkpoint import Summary, read_summary
-    from transfer_queue.cluster.services import host_memory
     from transfer_queue.codec.batch import Batch
     from transfer_queue.codec.columns import Column, numpy_dtype
     from transfer_queue.protocol.endpoint import Endpoint, join_address
@@ -52,6 +51,7 @@ if TYPE_CHECKING:
         UnitStatus,
     )
     from transfer_queue.protocol.values import Unopened, is_plain, is_text, type_name
+    from transfer_queue.runtime.host_memory import host_memory
 
 _NAMES_BY_MODULE = {
     # Finding and running deployments
@@ -63,7 +63,7 @@ _NAMES_BY_MODULE = {
     "admin.settings": "default_settings read_settings",
     "admin.ray_clusters": "RayChoice join_ray throwaway_ray",
     "admin.errors": "DeploymentGone NameInUse NoDeployment OnAnotherHost RayAddressIsURL",
-    "cluster.services": "host_memory",
+    "runtime.host_memory": "host_memory",
     # The client, and what it reports
     "client.admin": "Admin Reach Reading",
     "client.checkpoint": "Summary read_summary",

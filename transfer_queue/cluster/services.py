@@ -2,16 +2,15 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
-
-import psutil
 
 from transfer_queue.config import Config, checked
 from transfer_queue.config.sizes import parse_bytes
 from transfer_queue.net.server import listen_tcp
 from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.runtime.host_memory import host_memory
 from transfer_queue.runtime.state_folder import StateFolder, temporary_folder
 from transfer_queue.unit.extents import UnitSettings
 from transfer_queue.unit.server import UnitServer
@@ -28,35 +27,6 @@ _HOSTS_TEMPORARY_FOLDER = ""
 def die(error: BaseException | None = None) -> NoReturn:
     """Ends a server whose thread has failed. Whoever started this process starts it again."""
     os._exit(1)
-
-
-def host_memory() -> int:
-    """Returns the host's memory in bytes, or the limit of this process's container if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for path in _memory_limit_files():
-        if not path.exists():
-            continue
-        text = path.read_text().strip()
-        if text.isdigit():  # It is "max" where there is no limit.
-            limits.append(int(text))
-    return min(limits)
-
-
-def _memory_limit_files() -> Iterator[Path]:
-    """Yields where Linux would keep the limit of this process's cgroup, and of each cgroup around it."""
-    membership = Path("/proc/self/cgroup")
-    if not membership.exists():
-        return
-    for line in membership.read_text().splitlines():
-        _, subsystems, group = line.split(":", 2)
-        if subsystems == "":  # cgroups version 2
-            file_name = "memory.max"
-        elif subsystems == "memory":  # cgroups version 1
-            file_name = "memory.limit_in_bytes"
-        else:
-            continue
-        for folder in (Path(group), *Path(group).parents):
-            yield Path("/sys/fs/cgroup", subsystems, *folder.parts[1:], file_name)
 
 
 def unit_settings(config: Config, name: str, row_limit: int | None = None) -> UnitSettings:

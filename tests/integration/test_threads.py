@@ -7,11 +7,13 @@ import pytest
 from support import eventually, intact, numbered
 
 import transfer_queue as tq
+from transfer_queue.cluster.services import unit_settings
+from transfer_queue.config import resolve
 from transfer_queue.runtime.state_folder import StateFolder
-from transfer_queue.unit.extents import UnitSettings
 from transfer_queue.unit.server import UnitServer
 
 MIB = 1 << 20
+SMALL_UNITS = resolve({"backend": {"SimpleStorage": {"memory_per_host": 64 * MIB}}})
 
 
 def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path):
@@ -22,8 +24,8 @@ def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path
         raised.set()
         raise RuntimeError("Ray does not answer")
 
-    home = StateFolder(tmp_path / "unit")
-    unit = UnitServer("127.0.0.1", UnitSettings("extra", 64 * MIB), home, fail_to_ask_ray)
+    state_folder = StateFolder(tmp_path / "unit")
+    unit = UnitServer("127.0.0.1", unit_settings(SMALL_UNITS, "extra"), state_folder, fail_to_ask_ray)
     unit.start(lambda *_: None)
     try:
         store.kill("controller")
@@ -31,7 +33,7 @@ def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path
         assert raised.wait(15)
         store.start("controller")
         store.admin.await_units(["extra"], timeout=15)
-        assert any("Ray does not answer" in line for line in home.read_log())
+        assert any("Ray does not answer" in line for line in state_folder.read_log())
     finally:
         unit.stop()
 
@@ -39,7 +41,7 @@ def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path
 def test_a_unit_that_could_not_save_its_controller_joins_when_asked_again(start_store, tmp_path):
     store = start_store(num_data_storage_units=1)
     state_folder = StateFolder(tmp_path / "unit")
-    unit = UnitServer("127.0.0.1", UnitSettings("extra", 64 * MIB), state_folder)
+    unit = UnitServer("127.0.0.1", unit_settings(SMALL_UNITS, "extra"), state_folder)
     unit.start(lambda *_: None)
     try:
         state_folder.path.rename(tmp_path / "away")

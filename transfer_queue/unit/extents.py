@@ -50,15 +50,15 @@ from transfer_queue.unit.spill import Spiller
 
 
 class UnitSettings(Struct):
-    """What a unit is started with."""
+    """What a unit is started with. `cluster.services.unit_settings` works these out from the config."""
 
     name: str
     budget: int  # bytes for all the units of the host; the controller says what share is this one's
-    high_water: float = 0.75  # the unit only passes this and `row_limit` on to the controller
-    keep_warm: float = 600.0  # seconds for which freed pages are kept for the next write
-    row_limit: int | None = None
-    spill_path: str | None = None
-    spill_threshold: int = 0  # extents of at least this many bytes are spilled before the others
+    high_water: float  # the unit only passes this and `row_limit` on to the controller
+    keep_warm: float  # seconds for which freed pages are kept for the next write
+    row_limit: int | None
+    spill_path: str | None
+    spill_threshold: int  # extents of at least this many bytes are spilled before the others
 
 
 class ExtentStore:

@@ -17,7 +17,7 @@ import safetensors
 import safetensors.numpy
 
 from tqctl.formats import FileError, json_rows, read, write
-from tqctl.formats.common import BATCH_ROWS, joined
+from tqctl.formats.chunks import BATCH_ROWS
 from transfer_queue import Batch, Column
 from transfer_queue.errors import TimedOut
 from transfer_queue.protocol import cells as c
@@ -53,7 +53,7 @@ def exact(batches):
     """Each row's key and tag, and each cell's kind, shape and bytes."""
     rows = []
     for batch in batches:
-        columns = {name: joined(column) for name, column in batch.columns.items()}
+        columns = {name: column.joined() for name, column in batch.columns.items()}
         for row in range(batch.size):
             cells = {name: column.cells[row].tolist() for name, column in columns.items() if column.present[row]}
             for name, cell in cells.items():

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tqctl.formats import FileError, read
-from tqctl.formats.common import BATCH_BYTES, joined
+from tqctl.formats.chunks import BATCH_BYTES
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def loaded(path):
     values = []
     for batch in read([path]):
         if "x" in batch.columns:
-            values += joined(batch.columns["x"]).tolist()
+            values += batch.columns["x"].joined().tolist()
         else:
             values += [None] * batch.size
     return [value.tolist() if isinstance(value, np.ndarray) else value for value in values]

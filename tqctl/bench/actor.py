@@ -1,117 +1,149 @@
-"""The process that writes or reads a batch. Each timed call returns its span on its own host's clock."""
+"""The Ray actor that writes or reads a batch, and times itself, so that the cost of calling it is not measured."""
 
 import gc
 import os
 import time
 import warnings
-from typing import TYPE_CHECKING, Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
 from tqctl.bench.plan import Workload
-from transfer_queue.client.admin import Admin
-from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
+from transfer_queue.admin import Admin, Endpoint
 
 if TYPE_CHECKING:
-    from transfer_queue.client.api import TransferQueueClient
+    from transfer_queue import TransferQueueClient
 
-Span = tuple[float, float]
 _TASK = "tqctl-bench"
+_PROBE_VALUES = 1 << 16  # A tensor of this size goes through Ray's object store, rather than inside a message.
+
+
+class TimedCall(NamedTuple):
+    """When a put or a get started and ended, by `time.monotonic` on the actor's host."""
+
+    start: float
+    end: float
+
+
+class UnitRoute(NamedTuple):
+    """How a reader reaches one unit."""
+
+    same_host: bool
+    shared_memory: bool
 
 
 class BenchActor:
+    """A process that can be a writer, a reader, or the keeper that holds a batch for them in `ray-remote`."""
+
     def __init__(self) -> None:
-        from tqctl.bench import batches  # here, so that the command itself does not import torch
+        # It is imported here so that the command's own process does not import torch.
+        from tqctl.bench import batches
 
         self._batches = batches
-        self._client: TransferQueueClient | None = None
         self._written: Any = None
         self._read: Any = None
-        self._held: Any = None
+        self._reference: Any = None
+        self._kept: Any = None
+        self._client: TransferQueueClient | None = None
         warnings.filterwarnings("ignore", "Zero-copy tensor|The given NumPy array is not writable")
-        gc.freeze()  # a full collection over torch's modules would land in one repeat or another
+        gc.freeze()  # Otherwise a full collection over torch's modules would land in one repeat or another.
 
-    def make_batch(self, workload: Workload, client: int, serial: int) -> tuple[str, int]:
-        """Returns its checksum and its size."""
-        self._written = self._batches.make(workload, client, serial)
+    def make_batch(self, workload: Workload, client: int, round_number: int) -> tuple[str, int]:
+        """Makes the batch that this actor will write. Returns its checksum and its size."""
+        self._written = self._batches.make(workload, client, round_number)
         return self._batches.digest(self._written), self._batches.size(self._written)
 
     def checksum_read(self) -> str:
         return self._batches.digest(self._read)
 
     def drop_batches(self) -> None:
-        self._written = self._read = self._held = None
+        self._written = None
+        self._read = None
+        self._reference = None
+        self._kept = None
         gc.collect()
 
-    def _finish_get(self, batch: Any, start: float) -> Span:
+    def _finish_get(self, batch: Any, start: float) -> TimedCall:
         self._batches.touch(batch)
         self._read = batch
-        return start, time.monotonic()
-
-    # Ray
+        return TimedCall(start, time.monotonic())
 
     def shares_tensors(self) -> bool:
         """Whether Ray's zero-copy setting is in effect here: if so, two gets of a tensor give the same memory."""
         import torch
 
-        reference = ray.put(torch.zeros(1 << 16))
-        first, second = ray.get(reference), ray.get(reference)
+        reference = ray.put(torch.zeros(_PROBE_VALUES))
+        first = ray.get(reference)
+        second = ray.get(reference)
         return first.data_ptr() == second.data_ptr()
 
-    def ray_put(self) -> Span:
+    # The mode ray-obj-store uses these methods.
+
+    def ray_put(self) -> TimedCall:
         start = time.monotonic()
-        self._held = ray.put(self._written)
-        return start, time.monotonic()
+        self._reference = ray.put(self._written)
+        return TimedCall(start, time.monotonic())
 
-    def reference(self) -> list[Any]:
-        return [self._held]  # in a list, or Ray would fetch it before the reader's clock starts
+    def wrapped_reference(self) -> list[Any]:
+        """Returns the reference in a list. Given a bare one, Ray would fetch it before the reader's clock starts."""
+        return [self._reference]
 
-    def ray_get(self, reference: list[Any]) -> Span:
+    def ray_get(self, wrapped_reference: list[Any]) -> TimedCall:
         start = time.monotonic()
-        return self._finish_get(ray.get(reference[0]), start)
+        batch = ray.get(wrapped_reference[0])
+        return self._finish_get(batch, start)
 
-    def send(self, keeper: Any) -> Span:
+    # The mode ray-remote uses these methods. `keep` and `give` run in the keeper.
+
+    def send(self, keeper: Any) -> TimedCall:
         start = time.monotonic()
         ray.get(keeper.keep.remote(self._written))
-        return start, time.monotonic()
+        return TimedCall(start, time.monotonic())
 
     def keep(self, batch: Any) -> None:
-        self._held = batch
+        self._kept = batch
 
     def give(self) -> Any:
-        return self._held
+        return self._kept
 
-    def receive(self, keeper: Any) -> Span:
+    def receive(self, keeper: Any) -> TimedCall:
         start = time.monotonic()
-        return self._finish_get(ray.get(keeper.give.remote()), start)
+        batch = ray.get(keeper.give.remote())
+        return self._finish_get(batch, start)
 
-    # The store
+    # The modes tq-normal and tq-remote use these methods.
 
     def connect(self, controller: Endpoint, settings: dict[str, Any]) -> None:
-        from transfer_queue.client.api import TransferQueueClient
+        from transfer_queue import TransferQueueClient, ZMQServerInfo
 
         self._client = TransferQueueClient(f"{_TASK}-{os.getpid()}", ZMQServerInfo(controller), **settings)
 
     def disconnect(self) -> None:
-        if self._client:
+        if self._client is not None:
             self._client.close()
             self._client = None
 
-    def tq_put(self, partition: str) -> Span:
-        assert self._client
+    def tq_put(self, partition: str) -> TimedCall:
+        assert self._client is not None
         start = time.monotonic()
         self._client.put(self._written, partition_id=partition)
-        return start, time.monotonic()
+        return TimedCall(start, time.monotonic())
 
-    def tq_get(self, partition: str, fields: list[str], rows: int, mode: str) -> Span:
-        assert self._client
+    def tq_get(self, partition: str, fields: list[str], rows: int, mode: str) -> TimedCall:
+        assert self._client is not None
         start = time.monotonic()
         meta = self._client.get_meta(fields, rows, partition, mode, _TASK)
-        return self._finish_get(self._client.get_data(meta), start)
+        batch = self._client.get_data(meta)
+        return self._finish_get(batch, start)
 
-    def routes(self, partition: str) -> list[tuple[bool, bool]]:
-        """For each unit that holds some of the partition: is it on this host, and is its memory shared?"""
-        assert self._client
-        admin = Admin.of(self._client.connection)
-        reach, held = admin.reach(), admin.partition(partition).units
-        return [(reach[unit].same_host, reach[unit].shared_memory) for unit in held if held[unit]]
+    def routes(self, controller: Endpoint, settings: dict[str, Any], partition: str) -> list[UnitRoute]:
+        """Says how a client here, with these settings, reaches each unit that holds some of the partition."""
+        with closing(Admin(controller, **settings)) as admin:
+            reach = admin.reach()
+            held_by_unit = admin.partition(partition).units
+        routes = []
+        for unit, held in held_by_unit.items():
+            if held:
+                routes.append(UnitRoute(reach[unit].same_host, reach[unit].shared_memory))
+        return routes

@@ -1,4 +1,4 @@
-"""The batch that every mode moves, and the two ways of reading it: a quick pass, and a checksum."""
+"""Makes the batch that every mode moves, and reads it in two ways: a quick pass that is timed, and a checksum."""
 
 import random
 from collections.abc import Iterator
@@ -13,62 +13,75 @@ from tensordict import NonTensorData, TensorDict
 from tqctl.bench.plan import STRING_BYTES, Workload
 
 
-def make(workload: Workload, client: int, serial: int) -> TensorDict:
-    """One client's share of the rows. The values follow from `serial`; the lengths are the same every time."""
+def make(workload: Workload, client: int, round_number: int) -> TensorDict:
+    """Returns one client's share of the rows. The values differ in each round, but ragged rows keep their lengths."""
     rows = workload.rows_of(client)
     lengths = np.random.default_rng(client).integers(1, workload.seq_length + 1, rows)
     offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
-    numbers, letters = np.random.default_rng([client, serial]), random.Random(f"{client} {serial}")
+    numbers = np.random.default_rng([client, round_number])
+    letters = random.Random(f"{client} {round_number}")
 
-    def column(index: int) -> Any:
-        if index % 2:
-            return NonTensorData([letters.randbytes(STRING_BYTES // 2).hex() for _ in range(rows)], batch_size=[rows])
-        if not workload.ragged:
-            return torch.from_numpy(numbers.random((rows, workload.seq_length), np.float32))
-        return torch.nested.nested_tensor_from_jagged(
-            torch.from_numpy(numbers.random(lengths.sum(), np.float32)),
-            offsets,
-            min_seqlen=int(lengths.min()),
-            max_seqlen=int(lengths.max()),
-        )
-
-    return TensorDict({field: column(index) for index, field in enumerate(workload.field_names)}, batch_size=[rows])
+    columns: dict[str, Any] = {}
+    for index, field in enumerate(workload.field_names):
+        holds_strings = index % 2 == 1
+        if holds_strings:
+            strings = [letters.randbytes(STRING_BYTES // 2).hex() for _ in range(rows)]
+            columns[field] = NonTensorData(strings, batch_size=[rows])
+        elif workload.ragged:
+            values = torch.from_numpy(numbers.random(lengths.sum(), np.float32))
+            columns[field] = torch.nested.nested_tensor_from_jagged(
+                values, offsets, min_seqlen=int(lengths.min()), max_seqlen=int(lengths.max())
+            )
+        else:
+            columns[field] = torch.from_numpy(numbers.random((rows, workload.seq_length), np.float32))
+    return TensorDict(columns, batch_size=[rows])
 
 
 def touch(batch: TensorDict) -> None:
     """Reads every byte, so that memory which was only mapped pays for its page faults."""
-    for _, content in _contents(batch):
-        content.max()
+    for _, data in _bytes_of_fields(batch):
+        data.max()
 
 
 def size(batch: TensorDict) -> int:
-    return sum(len(content) for _, content in _contents(batch))
+    return sum(len(data) for _, data in _bytes_of_fields(batch))
 
 
 def digest(batch: TensorDict) -> str:
-    """Covers each field's name, type, row lengths and bytes."""
+    """Returns a checksum of each field's name, type, row lengths and bytes."""
     hasher = xxhash.xxh3_128()
-    for field, content in _contents(batch):
-        hasher.update(repr((field, _outline(batch.get(field)))).encode())
-        hasher.update(content.data)
+    for field, data in _bytes_of_fields(batch):
+        outline = (field, _type_and_lengths(batch.get(field)))
+        hasher.update(repr(outline).encode())
+        hasher.update(data.data)
     return hasher.hexdigest()
 
 
-def _contents(batch: TensorDict) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+def _bytes_of_fields(batch: TensorDict) -> Iterator[tuple[str, NDArray[np.uint8]]]:
     for field in sorted(batch.keys()):
-        column = batch.get(field)
-        if isinstance(column, torch.Tensor):
-            yield field, (column.values() if column.is_nested else column).numpy().reshape(-1).view(np.uint8)
-        else:
-            yield field, np.frombuffer("".join(_strings(column)).encode(), np.uint8)
+        yield field, _bytes_of(batch.get(field))
 
 
-def _outline(column: Any) -> Any:
+def _bytes_of(column: Any) -> NDArray[np.uint8]:
+    if not isinstance(column, torch.Tensor):
+        text = "".join(_strings(column))
+        return np.frombuffer(text.encode(), np.uint8)
+    if column.is_nested:
+        column = column.values()
+    data: NDArray[np.uint8] = column.numpy().reshape(-1).view(np.uint8)
+    return data
+
+
+def _type_and_lengths(column: Any) -> Any:
     if not isinstance(column, torch.Tensor):
         return list(map(len, _strings(column)))
-    return column.dtype, column.offsets().tolist() if column.is_nested else tuple(column.shape)  # type: ignore[attr-defined]
+    if column.is_nested:
+        return column.dtype, column.offsets().tolist()  # type: ignore[attr-defined]
+    return column.dtype, tuple(column.shape)
 
 
 def _strings(column: Any) -> Any:
-    """Ray returns the one list that was written, and the store a stack of rows."""
-    return column.data if isinstance(column, NonTensorData) else column.tolist()
+    """Returns a field's strings. Ray gives back the one list that was written, and the store a stack of rows."""
+    if isinstance(column, NonTensorData):
+        return column.data
+    return column.tolist()

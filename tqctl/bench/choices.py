@@ -1,4 +1,4 @@
-"""What the command line chooses among. `--help` imports this, so it imports nothing slow."""
+"""The values that the options of `tqctl bench` take. `--help` imports this module, so it imports nothing slow."""
 
 from enum import Enum
 
@@ -6,6 +6,8 @@ MOST_CLIENTS = 32
 
 
 class Mode(str, Enum):
+    """A way of moving a batch. `modes.py` describes each one."""
+
     RAY_OBJ_STORE = "ray-obj-store"
     RAY_REMOTE = "ray-remote"
     TQ_NORMAL = "tq-normal"
@@ -18,11 +20,15 @@ class Mode(str, Enum):
 
 
 class Placement(str, Enum):
+    """Whether the batch stays on the writer's Ray node."""
+
     SAME_NODE = "same-node"
     CROSS_NODE = "cross-node"
 
 
 class Preset(str, Enum):
+    """The name of a file in configs/bench."""
+
     SMOKE = "smoke"
     SMALL = "small"
     MEDIUM = "medium"
@@ -30,6 +36,8 @@ class Preset(str, Enum):
 
 
 class Axis(str, Enum):
+    """What a sweep varies."""
+
     SIZES = "sizes"
     FIELDS = "fields"
     CLIENTS = "clients"

@@ -1,4 +1,4 @@
-"""The Ray cluster that a run uses: the user's if it will do, else one that lasts as long as the run."""
+"""Provides the Ray cluster for a run: the user's if it will do, and otherwise one that lasts as long as the run."""
 
 import contextlib
 import os
@@ -13,149 +13,208 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tqctl.bench.actor import BenchActor
-from tqctl.bench.plan import Plan
+from tqctl.bench.plan import BenchPlan
 from tqctl.failures import Failure
 from tqctl.options import shared
-from transfer_queue.cluster import local
+from transfer_queue.admin import join_ray, throwaway_ray
 from transfer_queue.errors import InvalidRequest, Refused, Unreachable, some
 
-_ZERO_COPY = "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"
-_STORED_COPIES = 3  # an argument, a return value, and room for fragments; Ray evicts older ones without spilling
-_COPIES_IN_MEMORY = 5
-_PROCESS_BYTES = 220 << 20  # private memory, with torch imported
-_SPARE_BYTES = 128 << 20
+RayNode = dict[str, Any]  # One entry of `ray.nodes()`.
+
+_MIB = 1 << 20
+_GIB = 1 << 30
+_ZERO_COPY_VARIABLE = "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"
+# Ray's object store needs room for the batch as an argument and as a return value, and once more for fragments.
+# With that much, it evicts the batches of earlier rounds without spilling.
+_BATCHES_IN_OBJECT_STORE = 3
+_SPARE_OBJECT_STORE_BYTES = 128 * _MIB
+_BATCHES_IN_MEMORY = 5
+_PROCESS_BYTES = 220 * _MIB  # This is an actor's private memory, with torch imported.
+_PROCESSES_PER_RAY_CLIENT = 3  # A writer has a keeper on its own node, and a reader or keeper on the worker node.
 
 
 @dataclass
-class Site:
-    """The nodes of a run, and its actors on them. Writers are always on the client node."""
+class BenchCluster:
+    """The nodes of a run, and its actors on them."""
 
-    client: dict[str, Any]
-    worker: dict[str, Any] | None
+    client_node: RayNode  # The command and all the writers run here.
+    worker_node: RayNode | None  # This is the other end of the cross-node cases, if the run has any.
     zero_copy: bool
     notes: list[str]
-    _actors: dict[str, list[Any]] = field(default_factory=dict)
+    _actors_by_node: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
     def one_machine(self) -> bool:
-        return self.worker is None or not self.is_far(self.worker)
+        return self.worker_node is None or not self.is_on_other_host(self.worker_node)
 
-    def is_far(self, node: dict[str, Any]) -> bool:
-        return bool(node["NodeManagerAddress"] != self.client["NodeManagerAddress"])
+    def is_on_other_host(self, node: RayNode) -> bool:
+        return address_of(node) != address_of(self.client_node)
 
-    def actors(self, node: dict[str, Any], count: int) -> list[Any]:
-        """Starts those that the node lacks. Modes share them, since importing torch takes seconds."""
-        started = self._actors.setdefault(node["NodeID"], [])
-        kind: Any = ray.remote(BenchActor)
+    def actors(self, node: RayNode, count: int) -> list[Any]:
+        """Returns a node's first actors, and starts those it lacks. Modes share them, as torch is slow to import."""
+        started = self._actors_by_node.setdefault(node["NodeID"], [])
         while len(started) < count:
-            options = kind.options(
-                num_cpus=0,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-                runtime_env={"env_vars": {_ZERO_COPY: str(int(self.zero_copy))}},
-            )
-            started.append(options.remote())
+            started.append(self._start_actor(node))
         return started[:count]
+
+    def _start_actor(self, node: RayNode) -> Any:
+        actor_class: Any = ray.remote(BenchActor)
+        return actor_class.options(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+            runtime_env={"env_vars": {_ZERO_COPY_VARIABLE: str(int(self.zero_copy))}},
+        ).remote()
 
 
 @contextlib.contextmanager
-def open_site(plan: Plan) -> Iterator[Site]:
-    """Leaving disconnects from Ray, which ends every actor that the run started."""
+def open_cluster(plan: BenchPlan) -> Iterator[BenchCluster]:
+    """Connects to Ray, or starts it. Leaving the block disconnects, which ends every actor that the run started."""
     _check_memory(plan)
-    connection, notes = contextlib.ExitStack(), []
+    connection = contextlib.ExitStack()
+    notes = []
     try:
-        if plan.ray_address and (lack := _join(plan.ray_address, plan, connection)):
-            notes.append(f"The running Ray cluster {lack}, so the run used one of its own.")
-            connection.close()
+        if plan.ray_address:
+            shortcoming = _join(plan.ray_address, plan, connection)
+            if shortcoming is not None:
+                notes.append(f"The running Ray cluster {shortcoming}, so the run used one of its own.")
+                connection.close()
         if not ray.is_initialized():
             connection.enter_context(_own_cluster(plan))
-        client = next(node for node in _nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-        worker = _worker(client, plan.worker_node) if plan.crosses_nodes else None
-        _check_object_stores(plan, [client, worker or client])
-        yield Site(client, worker, not plan.ray_defaults, notes)
+
+        client_node = _this_node()
+        worker_node = None
+        if plan.crosses_nodes:
+            worker_node = _choose_worker_node(client_node, plan.worker_node)
+        _check_object_store(plan, client_node)
+        if worker_node is not None:
+            _check_object_store(plan, worker_node)
+        yield BenchCluster(client_node, worker_node, zero_copy=not plan.ray_defaults, notes=notes)
     finally:
         with uninterrupted():
             connection.close()
 
 
-def _nodes() -> list[dict[str, Any]]:
+def address_of(node: RayNode) -> str:
+    return str(node["NodeManagerAddress"])
+
+
+def live_nodes() -> list[RayNode]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _store_is_small(plan: Plan, node: dict[str, Any]) -> bool:
-    size: float = node["Resources"].get("object_store_memory", 0)
-    return plan.uses_object_store and size < _STORED_COPIES * plan.most_bytes
+def _this_node() -> RayNode:
+    node_id = ray.get_runtime_context().get_node_id()
+    return next(node for node in live_nodes() if node["NodeID"] == node_id)
 
 
-def _join(address: str, plan: Plan, connection: contextlib.ExitStack) -> str | None:
-    """Says why the cluster will not do, if one on this machine would do as well."""
+def _join(address: str, plan: BenchPlan, connection: contextlib.ExitStack) -> str | None:
+    """Joins a running cluster. If the run should start its own instead, this says why: for example, "has one node".
+
+    A cluster of several nodes is always kept, since one on this machine could not stand in for it.
+    """
     try:
-        connection.enter_context(local.connected(address))
+        connection.enter_context(join_ray(address))
     except (Refused, Unreachable):
-        if shared.ray_address or plan.worker_node:
+        user_named_it = shared.ray_address or plan.worker_node
+        if user_named_it:
             raise
         return "could not be joined"
-    if len(_nodes()) > 1 or plan.worker_node:
+    nodes = live_nodes()
+    if len(nodes) > 1 or plan.worker_node:
         return None
-    if plan.crosses_nodes:  # a node is never added to it, since other jobs' actors could land there
-        return "has one node"
-    return "would spill this batch" if _store_is_small(plan, _nodes()[0]) else None
+    if plan.crosses_nodes:
+        return "has one node"  # We never add a node to it, because other jobs' actors could land there.
+    if _could_spill(plan, nodes[0]):
+        return "would spill this batch"
+    return None
 
 
-def _check_object_stores(plan: Plan, nodes: list[dict[str, Any]]) -> None:
-    for node in nodes:
-        if _store_is_small(plan, node):
-            raise Failure(
-                f"Ray could spill this batch to disk, which is unfair to it: the object store on "
-                f"{node['NodeManagerAddress']} needs {_STORED_COPIES * plan.most_bytes >> 20:,} MiB",
-                "Choose a smaller batch, or start Ray with a larger --object-store-memory.",
-            )
+def _could_spill(plan: BenchPlan, node: RayNode) -> bool:
+    size: float = node["Resources"].get("object_store_memory", 0)
+    return plan.uses_object_store and size < _BATCHES_IN_OBJECT_STORE * plan.most_bytes
 
 
-def _check_memory(plan: Plan) -> None:
-    processes = plan.most_clients * (3 if plan.uses_object_store else 1)
-    needed, free = _COPIES_IN_MEMORY * plan.most_bytes + processes * _PROCESS_BYTES, psutil.virtual_memory().available
+def _check_object_store(plan: BenchPlan, node: RayNode) -> None:
+    if _could_spill(plan, node):
+        needed = _BATCHES_IN_OBJECT_STORE * plan.most_bytes
+        raise Failure(
+            f"Ray could spill this batch to disk, which is unfair to it: the object store on "
+            f"{address_of(node)} needs {needed // _MIB:,} MiB",
+            "Choose a smaller batch, or start Ray with a larger --object-store-memory.",
+        )
+
+
+def _check_memory(plan: BenchPlan) -> None:
+    processes = plan.most_clients
+    if plan.uses_object_store:
+        processes *= _PROCESSES_PER_RAY_CLIENT
+    needed = _BATCHES_IN_MEMORY * plan.most_bytes + processes * _PROCESS_BYTES
+    free = psutil.virtual_memory().available
     if needed > free:
         raise Failure(
-            f"this batch and these clients need about {needed / 2**30:,.1f} GiB of memory, "
-            f"and {free / 2**30:,.1f} GiB is free",
+            f"this batch and these clients need about {needed / _GIB:,.1f} GiB of memory, "
+            f"and {free / _GIB:,.1f} GiB is free",
             "Choose a smaller batch or fewer clients.",
         )
 
 
-def _worker(client: dict[str, Any], wanted: str | None) -> dict[str, Any]:
-    others = [node for node in _nodes() if node["NodeID"] != client["NodeID"]]
-    others.sort(key=lambda node: (node["NodeManagerAddress"] == client["NodeManagerAddress"], node["NodeID"]))
+def _choose_worker_node(client_node: RayNode, wanted: str | None) -> RayNode:
+    """Returns the node that the user named. If they named none, it prefers one on another host."""
+
+    def preference(node: RayNode) -> tuple[bool, str]:
+        is_on_this_host = address_of(node) == address_of(client_node)
+        return is_on_this_host, node["NodeID"]
+
+    others = [node for node in live_nodes() if node["NodeID"] != client_node["NodeID"]]
+    others.sort(key=preference)
     for node in others:
-        if wanted in (None, node["NodeID"], node["NodeManagerAddress"], node["NodeManagerHostname"]):
+        names = (node["NodeID"], address_of(node), node["NodeManagerHostname"])
+        if wanted is None or wanted in names:
             return node
-    addresses = some([node["NodeManagerAddress"] for node in others]) or "none"
+    addresses = some([address_of(node) for node in others]) or "none"
     raise InvalidRequest(f"--worker-node {wanted!r} is not one of the other Ray nodes, which are: {addresses}")
 
 
-def _own_cluster(plan: Plan) -> contextlib.AbstractContextManager[str]:
+def _own_cluster(plan: BenchPlan) -> contextlib.AbstractContextManager[str]:
+    """Returns a cluster on this machine, with a second node if the plan crosses nodes. Entering it starts it."""
     if plan.worker_node:
         raise InvalidRequest("--worker-node names a node of a running Ray cluster, and none was found")
-    store_bytes = _SPARE_BYTES + plan.uses_object_store * (_STORED_COPIES + 1) * plan.most_bytes
-    needed = store_bytes * (1 + plan.crosses_nodes)
-    if plan.uses_object_store and os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < needed:
+    object_store_bytes = _SPARE_OBJECT_STORE_BYTES
+    if plan.uses_object_store:
+        object_store_bytes += (_BATCHES_IN_OBJECT_STORE + 1) * plan.most_bytes
+        _check_shared_memory(plan, object_store_bytes)
+    options = [f"--object-store-memory={object_store_bytes}", "--min-worker-port=0", "--max-worker-port=0"]
+    return throwaway_ray(plan.crosses_nodes, options, {"RAY_enable_worker_prestart": "0"})
+
+
+def _check_shared_memory(plan: BenchPlan, object_store_bytes: int) -> None:
+    needed = object_store_bytes
+    if plan.crosses_nodes:
+        needed *= 2  # Each of the two nodes has an object store.
+    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < needed:
         raise Failure(
-            f"Ray would keep objects on disk, which is unfair to it: /dev/shm needs {needed >> 20:,} MiB",
+            f"Ray would keep objects on disk, which is unfair to it: /dev/shm needs {needed // _MIB:,} MiB",
             "Choose a smaller batch, or enlarge /dev/shm (Docker's --shm-size).",
         )
-    options = [f"--object-store-memory={store_bytes}", "--min-worker-port=0", "--max-worker-port=0"]
-    return local.throwaway(plan.crosses_nodes, options, {"RAY_enable_worker_prestart": "0"})
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the cleaning up is done."""
+    """Delays Ctrl-C, and the other signals that end the command, until the block has finished cleaning up."""
     caught: list[int] = []
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(n))]
-    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
+
+    def remember(number: int, frame: object) -> None:
+        caught.append(number)
+
+    old_handlers = {}
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # A signal that is ignored, as under nohup, or that has no handler in Python is left as it is.
+        if callable(signal.getsignal(number)):
+            old_handlers[number] = signal.signal(number, remember)
     try:
         yield
     finally:
-        for number, handler in handlers.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
     if caught:
         raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""What a run measures: the workloads, and the ways of moving them."""
+"""Says what a run measures: the workloads, and the ways of moving them. Nothing here needs Ray."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +8,25 @@ import msgspec
 from msgspec.structs import replace
 
 from tqctl.bench.choices import Axis, Mode, Placement, Preset
+from transfer_queue.admin import Endpoint
 from transfer_queue.errors import InvalidRequest
-from transfer_queue.protocol.endpoint import Endpoint
 
 STRING_BYTES = 1024
-_SWEPT_CLIENTS = 8
+_FLOAT32_BYTES = 4
+
+# A sweep tries these values along its axis.
+_BATCH_SIZE_DIVISORS = (64, 16, 4, 1)
+_FIELD_COUNTS = (1, 8, 64)
+_CLIENT_COUNTS = (1, 2, 4, 8, 16)
+_MOST_CLIENTS_BY_DEFAULT = 8
 
 
 class Workload(msgspec.Struct, frozen=True):
+    """The batch, and the number of clients that share its rows. Saved results store these fields by name.
+
+    The batch's fields take turns: the first holds float32 tensors, the second strings, the third tensors, and so on.
+    """
+
     batch_size: int
     seq_length: int
     fields: int
@@ -23,31 +34,50 @@ class Workload(msgspec.Struct, frozen=True):
     ragged: bool = False
 
     @property
+    def string_fields(self) -> int:
+        return self.fields // 2
+
+    @property
     def tensor_fields(self) -> int:
-        return (self.fields + 1) // 2
+        return self.fields - self.string_fields
 
     @property
     def most_bytes(self) -> int:
-        """Exact, unless the rows are ragged."""
-        return self.batch_size * (self.tensor_fields * self.seq_length * 4 + self.fields // 2 * STRING_BYTES)
+        """The size of the batch. Ragged rows make it smaller than this."""
+        tensor_bytes = self.tensor_fields * self.seq_length * _FLOAT32_BYTES
+        string_bytes = self.string_fields * STRING_BYTES
+        return self.batch_size * (tensor_bytes + string_bytes)
 
     @property
     def field_names(self) -> list[str]:
         return [f"field_{index}" for index in range(self.fields)]
 
     def along(self, axis: Axis) -> int:
-        return {Axis.SIZES: self.batch_size, Axis.FIELDS: self.fields, Axis.CLIENTS: self.clients}[axis]
+        """Returns the number that a sweep along this axis varies."""
+        if axis is Axis.SIZES:
+            return self.batch_size
+        if axis is Axis.FIELDS:
+            return self.fields
+        return self.clients
 
     def rows_of(self, client: int) -> int:
+        """Returns how many rows this client gets when they are dealt out to the clients in turn."""
         return len(range(client, self.batch_size, self.clients))
 
     def __str__(self) -> str:
-        values = f"float32[{'≤' * self.ragged}{self.seq_length}]" + " and 1 KiB strings" * (self.fields > 1)
-        clients = f", {self.clients} clients" * (self.clients > 1)
-        return f"{self.batch_size} rows × {self.fields} field{'s' * (self.fields > 1)} of {values}{clients}"
+        tensors = f"float32[{self.seq_length}]"
+        if self.ragged:
+            tensors = f"float32[≤{self.seq_length}]"
+        if self.fields > 1:
+            text = f"{self.batch_size} rows × {self.fields} fields of {tensors} and 1 KiB strings"
+        else:
+            text = f"{self.batch_size} rows × {self.fields} field of {tensors}"
+        if self.clients > 1:
+            text += f", {self.clients} clients"
+        return text
 
 
-class Settings(msgspec.Struct, forbid_unknown_fields=True):
+class PresetSettings(msgspec.Struct, forbid_unknown_fields=True):
     """What a preset's file holds."""
 
     batch_size: int
@@ -60,19 +90,33 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Case:
+    """One way of moving a batch."""
+
     mode: Mode
     placement: Placement
 
 
+_ALL_CASES = [
+    Case(Mode.RAY_OBJ_STORE, Placement.SAME_NODE),
+    Case(Mode.RAY_REMOTE, Placement.SAME_NODE),
+    Case(Mode.TQ_NORMAL, Placement.SAME_NODE),
+    Case(Mode.RAY_OBJ_STORE, Placement.CROSS_NODE),
+    Case(Mode.RAY_REMOTE, Placement.CROSS_NODE),
+    Case(Mode.TQ_REMOTE, Placement.CROSS_NODE),
+]
+
+
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
+    """A workload, and the axis of the sweep that it belongs to. A run without a sweep has one point, with no axis."""
+
     workload: Workload
     sweep: Axis | None = None
 
 
 @dataclass(frozen=True)
 class Attached:
-    """A running deployment, measured as it is."""
+    """The running deployment that `--attach` measures as it is."""
 
     name: str
     controller: Endpoint
@@ -81,23 +125,28 @@ class Attached:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
+    """A run measures each of the cases at each of the points, first in warm-up rounds and then in repeats."""
+
     title: str
     cases: list[Case]
-    points: list[Point]
+    points: list[SweepPoint]
     units: int
     warm_ups: int
     repeats: int
-    ray_defaults: bool
-    ray_address: str | None
-    worker_node: str | None
+    ray_defaults: bool  # Ray's zero-copy tensors are left off.
+    ray_address: str | None  # This is the running Ray cluster to try first.
+    worker_node: str | None  # This is what the user gave as --worker-node.
     attached: Attached | None
 
     @property
     def crosses_nodes(self) -> bool:
         """Whether the run itself must place something on a worker node."""
-        placed = (case for case in self.cases if case.mode.is_ray or self.attached is None)
-        return any(case.placement is Placement.CROSS_NODE for case in placed)
+        for case in self.cases:
+            is_placed_by_run = case.mode.is_ray or self.attached is None
+            if is_placed_by_run and case.placement is Placement.CROSS_NODE:
+                return True
+        return False
 
     @property
     def rounds(self) -> int:
@@ -116,42 +165,68 @@ class Plan:
         return max(point.workload.clients for point in self.points)
 
 
-def read_preset(preset: Preset, **overrides: int | None) -> Settings:
-    checkout = Path(__file__).parents[2] / "configs" / "bench"
-    packaged = Path(__file__).with_name("presets")  # a wheel's copy of that folder
-    path = (packaged if packaged.is_dir() else checkout) / f"{preset.value}.yaml"
-    settings = msgspec.yaml.decode(path.read_bytes(), type=Settings)
-    return replace(settings, **{name: value for name, value in overrides.items() if value is not None})
+def read_preset(preset: Preset, **overrides: int | None) -> PresetSettings:
+    """Returns a preset's settings, with each of the overrides that is not None in place of the preset's value."""
+    # A wheel carries a copy of the repository's folder of presets.
+    folder = Path(__file__).with_name("presets")
+    if not folder.is_dir():
+        folder = Path(__file__).parents[2] / "configs" / "bench"
+    path = folder / f"{preset.value}.yaml"
+    settings = msgspec.yaml.decode(path.read_bytes(), type=PresetSettings)
+    given = {name: value for name, value in overrides.items() if value is not None}
+    return replace(settings, **given)
 
 
 def cases_of(mode: Mode, placement: Placement | None) -> list[Case]:
-    every = [
-        Case(each, where)
-        for where, store in ((Placement.SAME_NODE, Mode.TQ_NORMAL), (Placement.CROSS_NODE, Mode.TQ_REMOTE))
-        for each in (Mode.RAY_OBJ_STORE, Mode.RAY_REMOTE, store)
-    ]
-    placement = placement or (Placement.CROSS_NODE if mode.is_ray else None)
-    chosen = [case for case in every if mode in (case.mode, Mode.ALL) and placement in (case.placement, None)]
-    if placement and not chosen:
+    """Returns the cases that the user asked for. A Ray mode with no placement is measured across nodes."""
+    cases = [case for case in _ALL_CASES if mode in (case.mode, Mode.ALL)]
+    if placement is None and mode.is_ray:
+        placement = Placement.CROSS_NODE
+    if placement is None:
+        return cases
+    cases = [case for case in cases if case.placement is placement]
+    if not cases:
         raise InvalidRequest(f"{mode.value} is never {placement.value}; tq-normal is same-node, tq-remote cross-node")
-    return chosen
+    return cases
 
 
-def points_of(workload: Workload, sweep: Sequence[Axis]) -> list[Point]:
+def points_of(workload: Workload, sweep: Sequence[Axis]) -> list[SweepPoint]:
+    """Returns the workload as it varies along each of these axes, or just the workload if there are none."""
     if workload.batch_size < workload.clients:
         raise InvalidRequest(f"{workload.clients} clients need at least as many rows, not {workload.batch_size}")
-    swept = [Point(varied, axis) for axis in dict.fromkeys(sweep) for varied in _vary(workload, axis)]
-    return swept or [Point(workload)]
+    if not sweep:
+        return [SweepPoint(workload)]
+    points = []
+    for axis in dict.fromkeys(sweep):
+        for varied in _VARIATIONS[axis](workload):
+            every_client_has_a_row = varied.batch_size >= varied.clients
+            if every_client_has_a_row:
+                points.append(SweepPoint(varied, axis))
+    return points
 
 
-def _vary(base: Workload, axis: Axis) -> list[Workload]:
-    if axis is Axis.SIZES:
-        varied = [replace(base, batch_size=base.batch_size // divisor) for divisor in (64, 16, 4, 1)]
-    elif axis is Axis.FIELDS:
-        values = base.seq_length * base.tensor_fields  # of a row, kept as the fields multiply
-        shapes = (replace(base, fields=fields) for fields in (1, 8, 64))
-        varied = [replace(shape, seq_length=max(1, values // shape.tensor_fields)) for shape in shapes]
-    else:
-        most = base.clients if base.clients > 1 else _SWEPT_CLIENTS
-        varied = [replace(base, clients=clients) for clients in [*(n for n in (1, 2, 4, 8, 16) if n < most), most]]
-    return [workload for workload in varied if workload.batch_size >= workload.clients]
+def _vary_size(base: Workload) -> list[Workload]:
+    return [replace(base, batch_size=base.batch_size // divisor) for divisor in _BATCH_SIZE_DIVISORS]
+
+
+def _vary_fields(base: Workload) -> list[Workload]:
+    """Shortens the tensors as the fields multiply, so that a row keeps about the same tensor bytes."""
+    values_per_row = base.seq_length * base.tensor_fields
+    workloads = []
+    for fields in _FIELD_COUNTS:
+        workload = replace(base, fields=fields)
+        seq_length = max(1, values_per_row // workload.tensor_fields)
+        workloads.append(replace(workload, seq_length=seq_length))
+    return workloads
+
+
+def _vary_clients(base: Workload) -> list[Workload]:
+    """Doubles the clients up to the number that the user gave, if they gave more than one."""
+    most = _MOST_CLIENTS_BY_DEFAULT
+    if base.clients > 1:
+        most = base.clients
+    fewer = [clients for clients in _CLIENT_COUNTS if clients < most]
+    return [replace(base, clients=clients) for clients in [*fewer, most]]
+
+
+_VARIATIONS = {Axis.SIZES: _vary_size, Axis.FIELDS: _vary_fields, Axis.CLIENTS: _vary_clients}

@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tqctl import target
-from tqctl.bench import results
+from tqctl.bench.baseline import compare, read_baseline
 from tqctl.bench.choices import MOST_CLIENTS, Axis, Mode, Placement, Preset
-from tqctl.bench.plan import Attached, Case, Plan, Workload, cases_of, points_of, read_preset
-from tqctl.bench.results import Report
+from tqctl.bench.plan import Attached, BenchPlan, Case, Workload, cases_of, points_of, read_preset
+from tqctl.bench.results import BenchReport
 from tqctl.bench.view import view
 from tqctl.failures import Code, Failure
 from tqctl.options import shared
@@ -75,7 +75,7 @@ def bench(
     title = str(workload)
     if not mode.is_ray:
         title += f", {printer.count(units, 'unit')}"
-    plan = Plan(
+    plan = BenchPlan(
         title=title,
         cases=cases,
         points=points,
@@ -187,21 +187,21 @@ def _possible_cases(cases: list[Case], attached: Attached) -> list[Case]:
 # Running
 
 
-def _run(plan: Plan, baseline: Path | None, tolerance: float) -> Report:
+def _run(plan: BenchPlan, baseline: Path | None, tolerance: float) -> BenchReport:
     earlier = None
     if baseline:
-        earlier = results.read_baseline(baseline, plan)
+        earlier = read_baseline(baseline, plan)
 
     from tqctl.bench.measure import measure  # It imports Ray, which a mistake in the options should not wait for.
 
     with printer.progress("starting") as update:
         report = measure(plan, lambda doing: update(description=doing, advance=1, total=plan.rounds))
     if earlier:
-        results.compare(report, earlier, tolerance)
+        compare(report, earlier, tolerance)
     return report
 
 
-def _deliver(report: Report, save: Path | None, plot: Path | None) -> None:
+def _deliver(report: BenchReport, save: Path | None, plot: Path | None) -> None:
     """Shows the report, and saves it unless a mode read wrong bytes. A run that is slower than its baseline fails."""
     printer.show(report, view)
     wrong_modes = dict.fromkeys(result.mode.value for result in report.results if not result.verified)

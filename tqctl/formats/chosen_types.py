@@ -1,4 +1,4 @@
-"""The types that a user can choose for a column with `--type`."""
+"""Converts values to the type that the user chose for their column with `tqctl put --type`."""
 
 import json
 import math
@@ -6,14 +6,14 @@ from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from tqctl.formats.common import FileError
-from tqctl.formats.contents import EXACT_IN_FLOAT64
-from tqctl.formats.plain import json_safe
-from tqctl.formats.text import decoder
+from tqctl.formats.arrays import EXACT_IN_FLOAT64, INT64_LIMIT
+from tqctl.formats.file_error import FileError
+from tqctl.formats.json_decoders import decoder
+from tqctl.formats.plain_values import json_safe
 
 
 def convert(value: Any, column: str, chosen: str, place: str) -> Any:
-    """The value in the chosen type. One that has no equal in that type is refused."""
+    """Returns the value in the chosen type. It refuses a value that has no equal in that type, such as 1.5 for int."""
     try:
         return _CONVERTERS[chosen](value)
     except (ValueError, RecursionError) as error:
@@ -40,7 +40,8 @@ def _as_int(value: Any) -> Any:
     if _is_list(value):
         return list(map(_as_int, _as_json(value)))
     number = _as_decimal(value)
-    if not (number.is_finite() and -(1 << 63) <= number < 1 << 63 and number == int(number)):
+    is_in_range = number.is_finite() and -INT64_LIMIT <= number < INT64_LIMIT
+    if not is_in_range or number != int(number):
         raise ValueError("not an integer of 64 bits")
     return int(number)
 
@@ -54,16 +55,21 @@ def _as_float(value: Any) -> Any:
     rounded = float(number)
     if number.is_finite() and not math.isfinite(rounded):
         raise ValueError("too large")
-    if type(value) is int and abs(value) > EXACT_IN_FLOAT64 and rounded != value:
+    is_large_integer = type(value) is int and abs(value) > EXACT_IN_FLOAT64
+    if is_large_integer and rounded != value:
         raise ValueError("it would be rounded")
     return rounded
 
 
 def _is_list(value: Any) -> bool:
-    return type(value) is list or (type(value) is str and value.lstrip().startswith("["))
+    """Whether the value is a list, or text that starts like a JSON list."""
+    if type(value) is str:
+        return value.lstrip().startswith("[")
+    return type(value) is list
 
 
 def _as_decimal(value: Any) -> Decimal:
+    """Returns the exact number, so that the caller can tell whether a conversion would change it."""
     if type(value) not in (bool, int, float, str):
         raise ValueError("not a number")
     try:

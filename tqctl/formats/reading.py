@@ -1,4 +1,4 @@
-"""Files as batches: the part that is the same for every format."""
+"""Loads files as batches. This is the part of loading that is the same for every format."""
 
 import os
 import shutil
@@ -7,103 +7,154 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from tqctl.failures import Code, Failure
-from tqctl.formats.common import KEY, RESERVED, TAG, Chunk, FileError, format_of, joined
-from tqctl.formats.contents import Contents, add_up
-from tqctl.formats.sources import Choices, Source
-from transfer_queue.codec.batch import Batch
+from tqctl.formats.chunks import KEY, RESERVED, Chunk
+from tqctl.formats.column_summary import Summaries, add_up
+from tqctl.formats.extensions import FileFormat, format_of
+from tqctl.formats.file_error import FileError
+from tqctl.formats.keys_and_tags import MOST_NAMES_IN_HINT, KeyChecker, pop_tags
+from tqctl.formats.progress import no_progress
+from tqctl.formats.source import ColumnChoices, Source
+from transfer_queue.admin import Batch, Column
 from transfer_queue.errors import some
 
+_PathName = str | os.PathLike[str]
 
-class Load:
-    """The rows of some files, as an iterator of batches. `-` is JSON Lines on standard input."""
 
-    def __init__(
-        self, paths: Iterable[str | os.PathLike[str]], choices: Choices, on_progress: Callable[[int], None]
-    ) -> None:
-        # These two are known once the first batch has been asked for.
-        self.types: dict[str, str] = {}
-        self.notes: dict[str, str] = {}  # why a column's type may not be what the user expects
+def read(
+    paths: Iterable[_PathName],
+    key_column: str | None = None,
+    on_progress: Callable[[int], None] = no_progress,
+    types: Mapping[str, str] | None = None,
+) -> "FileBatches":
+    """Returns the rows of these files as an iterator of batches. The path `-` is JSON Lines on standard input.
+
+    `on_progress` is called with the number of bytes done since its last call. `types` gives "text", "int", "float"
+    or "json" for some of the columns.
+    """
+    return FileBatches(paths, ColumnChoices(key_column, types or {}), on_progress)
+
+
+class FileBatches:
+    """An iterator of batches. It opens no file, and has no `types` or `notes`, until the first batch is asked for."""
+
+    def __init__(self, paths: Iterable[_PathName], choices: ColumnChoices, on_progress: Callable[[int], None]) -> None:
+        self.types: dict[str, str] = {}  # The type that each field got, such as "list of int64".
+        self.notes: dict[str, str] = {}  # By column: why its type may not be what the user expects.
         self._choices = choices
         self._batches = self._read(paths, on_progress)
 
-    def __iter__(self) -> "Load":
+    def __iter__(self) -> "FileBatches":
         return self
 
     def __next__(self) -> Batch:
         return next(self._batches)
 
-    def _read(self, paths: Iterable[str | os.PathLike[str]], on_progress: Callable[[int], None]) -> Iterator[Batch]:
+    def _read(self, paths: Iterable[_PathName], on_progress: Callable[[int], None]) -> Iterator[Batch]:
         with ExitStack() as stack:
-            files = [_File(path, self._choices, on_progress, stack) for path in paths]
-            contents = self._survey(files)
-            keys = _Keys(self._choices.key_column)
-            keyed_files = []
-            if self._choices.key_column is None:
-                keyed_files = [file.name for file in files if file.source.contents.get(KEY, Contents()).sorts]
+            files = [_InputFile(path, self._choices, on_progress, stack) for path in paths]
+            summaries = _survey(files)
+            self._refuse_types_of_unknown_fields(summaries)
+            self._describe(files, summaries)
+
+            checker = KeyChecker(self._choices.key_column)
+            keyed_file = self._file_with_exported_keys(files)
             for file in files:
                 with _naming(file.name):
-                    for chunk in file.source.chunks(contents, file.report):
-                        if keyed_files and KEY not in file.source.contents:
-                            cause = f"the row has no key: {keyed_files[0]} has keys, but this file has none"
+                    for chunk in file.source.chunks(summaries, file.report):
+                        if keyed_file is not None and KEY not in file.source.summaries:
+                            cause = f"the row has no key: {keyed_file} has keys, but this file has none"
                             raise FileError(cause, "Put the files one by one, or pass --key-column.", chunk.place(0))
-                        chunk_keys = keys.take(chunk, file.name)
-                        tags = _take_tags(chunk)
-                        yield Batch(len(chunk.numbers), _fields(chunk), chunk_keys, tags)
+                        keys = checker.pop_keys(chunk, file.name)
+                        tags = pop_tags(chunk)
+                        yield Batch(len(chunk.numbers), _fields(chunk), keys, tags)
                 file.report(1)
 
-    def _survey(self, files: "list[_File]") -> dict[str, Contents]:
-        for file in files:
-            with _naming(file.name):
-                file.source.survey(file.report)
-        first_view = add_up(file.source.contents for file in files)
-        for file in files:
-            file.source.agree_with(first_view)
-        contents = add_up(file.source.contents for file in files)
-
-        fields = [name for name in contents if not self._choices.is_label(name)]
+    def _refuse_types_of_unknown_fields(self, summaries: Summaries) -> None:
+        if not summaries:
+            return
+        fields = list(filter(self._choices.is_field, summaries))
         for name in self._choices.types:
-            if contents and name not in fields:
+            if name not in fields:
                 cause = f"--type names {name!r}, which is not a field of these files"
-                raise Failure(cause, f"Choose among {some(fields, 20)}.", Code.USAGE)
-        self.types = {name: contents[name].describe() for name in fields if contents[name].sorts}
+                raise Failure(cause, f"Choose among {some(fields, MOST_NAMES_IN_HINT)}.", Code.USAGE)
+
+    def _describe(self, files: "list[_InputFile]", summaries: Summaries) -> None:
+        """Fills in `types` and `notes`."""
+        for name, summary in summaries.items():
+            if self._choices.is_field(name) and summary.sorts:
+                self.types[name] = summary.describe()
         for file in files:
             for name, note in file.source.notes.items():
                 self.notes.setdefault(name, f"{file.name}, {note}")
-        return contents
+
+    def _file_with_exported_keys(self, files: "list[_InputFile]") -> str | None:
+        """Returns the name of the first file that has keys from an export, unless a key column replaces them."""
+        if self._choices.key_column is not None:
+            return None
+        for file in files:
+            keys = file.source.summaries.get(KEY)
+            if keys is not None and keys.sorts:
+                return file.name
+        return None
 
 
-def read(
-    paths: Iterable[str | os.PathLike[str]],
-    key_column: str | None = None,
-    on_progress: Callable[[int], None] = lambda _: None,
-    types: Mapping[str, str] | None = None,
-) -> Load:
-    """`on_progress` gets the further bytes done. `types` gives text, int, float or json for some of the columns."""
-    return Load(paths, Choices(key_column, types or {}), on_progress)
+class _InputFile:
+    """A source, with the name that messages give it and its share of the progress bar."""
 
-
-class _File:
     def __init__(
-        self, given: str | os.PathLike[str], choices: Choices, on_progress: Callable[[int], None], stack: ExitStack
+        self, given: _PathName, choices: ColumnChoices, on_progress: Callable[[int], None], stack: ExitStack
     ) -> None:
-        is_stdin = str(given) == "-"
-        self.name = "standard input" if is_stdin else str(given)
+        if str(given) == "-":
+            self.name = "standard input"
+            with _naming(self.name):
+                path = _copy_of_stdin(stack)
+        else:
+            self.name = str(given)
+            path = Path(given)
         with _naming(self.name):
-            path = _copy_of_stdin(stack) if is_stdin else Path(given)
             self._size = path.stat().st_size
             if not path.is_file():
                 raise FileError("it is not a regular file", "Name the files in a folder; pipe JSON Lines to `-`.")
-            self.source: Source = format_of(path).Reader(path, choices)
+            self.source = _open_source(path, choices)
         self._on_progress = on_progress
-        self._reported = 0
+        self._reported_bytes = 0
 
     def report(self, share: float) -> None:
-        done = int(self._size * min(share, 1))
-        self._on_progress(done - self._reported)
-        self._reported = done
+        done_bytes = int(self._size * min(share, 1))
+        self._on_progress(done_bytes - self._reported_bytes)
+        self._reported_bytes = done_bytes
+
+
+def _open_source(path: Path, choices: ColumnChoices) -> Source:
+    file_format = format_of(path)
+    if file_format is FileFormat.PARQUET:
+        from tqctl.formats.parquet_import import ParquetSource
+
+        return ParquetSource(path, choices)
+    if file_format is FileFormat.SAFETENSORS:
+        from tqctl.formats.safetensors_import import SafetensorsSource
+
+        return SafetensorsSource(path, choices)
+    if file_format is FileFormat.CSV:
+        from tqctl.formats.csv_import import CsvSource
+
+        return CsvSource(path, choices)
+    from tqctl.formats.json_import import JsonSource
+
+    return JsonSource(path, choices)
+
+
+def _survey(files: list[_InputFile]) -> Summaries:
+    """Returns what each column holds in all the files together."""
+    for file in files:
+        with _naming(file.name):
+            file.source.survey(file.report)
+    first_view = add_up(file.source.summaries for file in files)
+    for file in files:
+        file.source.agree_with(first_view)
+    return add_up(file.source.summaries for file in files)
 
 
 @contextmanager
@@ -118,74 +169,17 @@ def _naming(file: str) -> Iterator[None]:
 
 
 def _copy_of_stdin(stack: ExitStack) -> Path:
-    """Text is read twice: for the columns' types, then for the rows."""
+    """Saves standard input in a temporary file, because text is read twice and a pipe can be read only once."""
     copy = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".jsonl"))  # noqa: SIM115
     shutil.copyfileobj(sys.stdin.buffer, copy)
     copy.flush()
     return Path(copy.name)
 
 
-def _fields(chunk: Chunk) -> dict[str, Any]:
+def _fields(chunk: Chunk) -> dict[str, Column]:
+    """Returns the columns that some row has, from a chunk whose keys and tags have been removed."""
     for name in chunk.columns:
         if name.startswith(RESERVED):
-            raise FileError(
-                f"the column name {name!r} is reserved", "Rename it, or upgrade tqctl if it wrote the file."
-            )
+            hint = "Rename it, or upgrade tqctl if it wrote the file."
+            raise FileError(f"the column name {name!r} is reserved", hint)
     return {name: column for name, column in chunk.columns.items() if column.present.any()}
-
-
-def _take_tags(chunk: Chunk) -> list[dict[Any, Any]] | None:
-    if TAG not in chunk.columns:
-        return None
-    tags: list[Any] = [{} if tag is None else tag for tag in joined(chunk.columns.pop(TAG)).tolist()]
-    for row, tag in enumerate(tags):
-        if type(tag) is not dict:
-            raise FileError(f"{TAG} is not an object", 'Write a tag as {"name": value}.', chunk.place(row))
-    return tags
-
-
-class _Keys:
-    """Sees to it that no key repeats, and that with a key column every row has one.
-
-    Without one, keys come from an export, which gives them as the store had them: some rows may have none.
-    """
-
-    def __init__(self, column: str | None) -> None:
-        self.column = column
-        self.seen: dict[str, tuple[str, int]] = {}
-
-    def take(self, chunk: Chunk, file: str) -> list[str | None] | None:
-        """Removes the keys from the chunk's columns."""
-        column = chunk.columns.pop(KEY, None)
-        if self.column not in (None, KEY):
-            column = chunk.columns.pop(str(self.column), None)
-        if self.column is not None and column is None:
-            hint = f"Choose one of {some(list(chunk.columns), 20)}."
-            raise FileError(f"there is no key column {self.column!r}", hint, chunk.place(0))
-        if column is None or (self.column is None and not column.present.any()):
-            return None
-        keys = []
-        source = f"{file}, {chunk.counted_in}"
-        values = joined(column).tolist()
-        for row, value in enumerate(values):
-            key: Any = value.tolist() if hasattr(value, "tolist") else value
-            if type(key) is int:
-                key = str(key)
-            if problem := self._problem(key):
-                hint = "Give every row a key of its own, or choose another --key-column."
-                raise FileError(problem, hint, chunk.place(row))
-            if key is not None:
-                self.seen[key] = source, chunk.numbers[row]
-            keys.append(key)
-        return keys
-
-    def _problem(self, key: Any) -> str | None:
-        is_blank = key is None or (type(key) is str and not key.strip())
-        if is_blank and self.column is not None:
-            return f"the key in {self.column!r} is missing or empty"
-        if key is not None and type(key) is not str:
-            return f"the key {key!r:.80} is neither text nor an integer"
-        if key in self.seen:
-            source, number = self.seen[key]
-            return f"the key {key!r:.80} repeats that of {source} {number}"
-        return None

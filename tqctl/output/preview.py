@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tqctl.formats.plain import json_safe
+from tqctl.formats import json_safe
 from tqctl.output.rows import RowPreview
 from transfer_queue.admin import Batch, raw_cells
 

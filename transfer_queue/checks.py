@@ -10,18 +10,21 @@ from transfer_queue.errors import InvalidRequest, WrongType
 from transfer_queue.protocol.limits import MAX_BATCH_SIZE, MAX_COUNT, MAX_NAME_LENGTH
 from transfer_queue.protocol.values import is_text
 
+_SHOWN_CHARACTERS = 40
+
 
 def as_name(value: Any, what: str) -> str:
-    """A key, or the name of a partition, a field or a task."""
+    """Checks a key, or the name of a partition, a field or a task. `what` says which, for the error."""
     if not isinstance(value, str):
         raise WrongType(f"{what} must be a string, not {value!r:.80}")
     if len(value) > MAX_NAME_LENGTH:
-        raise InvalidRequest(f"{what} {value[:40]!r}… is longer than {MAX_NAME_LENGTH:,} characters")
+        raise InvalidRequest(f"{what} {value[:_SHOWN_CHARACTERS]!r}… is longer than {MAX_NAME_LENGTH:,} characters")
     if not value.isascii() and not is_text(value):
         raise InvalidRequest(f"{what} {value!r:.80} is not valid Unicode")
     if type(value) is str:
         return value
-    return "".join(value)  # the characters of a subclass, such as an enum's member, whatever its `str` says
+    # For a subclass of str, such as an enum's member, this gives its characters, whatever its `__str__` says.
+    return "".join(value)
 
 
 def as_names(values: Any, what: str) -> list[str]:
@@ -34,7 +37,7 @@ def as_names(values: Any, what: str) -> list[str]:
 
 
 def as_fields(fields: Any) -> list[str]:
-    """Each name once, in the order given."""
+    """Returns each field's name once, in the order given."""
     return list(dict.fromkeys(as_names(fields, "field")))
 
 
@@ -58,12 +61,13 @@ def as_ids(ids: Any) -> list[int]:
 
 
 def as_seconds(timeout: Any) -> float:
-    if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:  # NaN fails this too
+    if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:  # NaN fails the comparison too.
         raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
     return float(timeout)
 
 
 def at_least(least: int, name: str, value: Any) -> int:
+    """Checks that the argument called `name` is an integer, and no less than `least`."""
     try:
         number = operator.index(value)
     except TypeError:

@@ -12,6 +12,7 @@ import numpy as np
 from tensordict import TensorDict
 
 from transfer_queue.checks import as_fields, as_keys, as_name, as_names
+from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.drivers.asynchronous import both
 from transfer_queue.client.drivers.steps import Op
 from transfer_queue.client.get import LocatedColumns, get
@@ -74,20 +75,7 @@ def _kv_batch_put(
     partition = as_name(partition_id, "partition_id")
     may_merge = data_parser is None and len(keys) <= MOST_MERGED_ROWS
     session, deadline = yield from get_client().connection.open(timeout, may_merge)
-    if fields is None and tags is None:
-        raise InvalidRequest("Please provide at least one parameter of fields or tag.")
-
-    if fields is None:  # noqa: SIM108
-        batch = Batch(len(keys), {})
-    else:
-        batch = encode(fields, data_parser, len(keys), deadline)
-    if batch.size != len(keys):
-        raise InvalidRequest(
-            f"`keys` with length {len(keys)} does not match the `fields` TensorDict with batch_size {batch.size}"
-        )
-    if tags is not None:
-        batch.tags = _as_tags(tags, len(keys))
-    batch.keys = keys
+    batch = _keyed_batch(keys, fields, tags, data_parser, deadline)
     distinct_keys = list(dict.fromkeys(keys))
     if len(distinct_keys) < len(keys):
         batch = without_repeats(batch)
@@ -96,6 +84,24 @@ def _kv_batch_put(
     # The controller sends the tags back only if they differ from those that it was given.
     stored_tags = written.tags or unwrap(batch.tags) or [None] * batch.size
     return KVBatchMeta(distinct_keys, [tag or {} for tag in stored_tags], partition, _fields_in_every_row(written))
+
+
+def _keyed_batch(keys: list[str], fields: Any, tags: Any, parser: DataParser | None, deadline: Deadline) -> Batch:
+    """Encodes the fields and tags, and checks that there is one row of each for every key."""
+    if fields is None and tags is None:
+        raise InvalidRequest("Please provide at least one parameter of fields or tag.")
+    if fields is None:  # noqa: SIM108
+        batch = Batch(len(keys), {})
+    else:
+        batch = encode(fields, parser, len(keys), deadline)
+    if batch.size != len(keys):
+        raise InvalidRequest(
+            f"`keys` with length {len(keys)} does not match the `fields` TensorDict with batch_size {batch.size}"
+        )
+    if tags is not None:
+        batch.tags = _as_tags(tags, len(keys))
+    batch.keys = keys
+    return batch
 
 
 def _as_tags(tags: Any, count: int) -> list[m.Tag]:
@@ -174,17 +180,25 @@ class _FieldChooser:
                 kinds = located[field].kinds
             if np.count_nonzero(kinds) == len(self._keys):
                 chosen[field] = located[field]
-            elif kinds.any():
-                lacking = [key for key, kind in zip(self._keys, kinds.tolist()) if not kind]
-                self.partly_missing.append(self._not_in(field, lacking))
-            elif self._selected is not None:
-                self._wholly_missing.append(field)
+            else:
+                self._note_missing(field, kinds)
 
-        if self._strict or (self._wholly_missing and not chosen):
-            reasons = self.partly_missing + [self._not_in(field, self._keys) for field in self._wholly_missing]
-            if reasons:
-                raise _not_ready(reasons)
+        is_nothing_left = bool(self._wholly_missing) and not chosen
+        if self._strict or is_nothing_left:
+            self._raise_if_any_is_missing()
         return chosen
+
+    def _note_missing(self, field: str, kinds: c.Ints) -> None:
+        if kinds.any():
+            lacking = [key for key, kind in zip(self._keys, kinds.tolist()) if not kind]
+            self.partly_missing.append(self._not_in(field, lacking))
+        elif self._selected is not None:
+            self._wholly_missing.append(field)
+
+    def _raise_if_any_is_missing(self) -> None:
+        reasons = self.partly_missing + [self._not_in(field, self._keys) for field in self._wholly_missing]
+        if reasons:
+            raise _not_ready(reasons)
 
     def warn(self) -> None:
         for reason in self.partly_missing:

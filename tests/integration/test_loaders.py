@@ -318,6 +318,43 @@ def test_bad_settings_fail_at_once(options):
         sharded(**options)
 
 
+EXITS_DURING_A_READ = """
+import asyncio, sys, threading, time, torch, transfer_queue as tq
+
+decoding = threading.Event()
+
+def busy_in_torch():
+    sys.modules["__main__"].decoding.set()  # not as a global, which would be pickled with the function
+    until = time.monotonic() + 1
+    while time.monotonic() < until:
+        torch.ones(200, 200).sum()
+
+class SlowToDecode:
+    def __reduce__(self):
+        return busy_in_torch, ()
+
+async def leave_a_get_running():
+    task = asyncio.create_task(client.async_get_data(meta))
+    await asyncio.to_thread(decoding.wait)
+
+tq.init()
+client = tq.get_client()
+meta = client.put({"x": ["quick", SlowToDecode()]}, partition_id="p")
+if sys.argv[1] == "prefetch":
+    steps = iter(tq.ShardedLoader("p", ["x"], 1, "t", 0, 1))
+    next(steps)
+    decoding.wait()
+else:
+    asyncio.run(leave_a_get_running())
+"""
+
+
+@pytest.mark.parametrize("reader", ["prefetch", "async"])
+def test_a_program_that_ends_while_a_background_read_is_in_torch_exits_cleanly(client, reader):
+    ended = subprocess.run([sys.executable, "-c", EXITS_DURING_A_READ, reader], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 TRAINER = """
 import json, os, sys, torch, torch.distributed as dist, transfer_queue as tq
 folder, rank = sys.argv[1], int(sys.argv[2])

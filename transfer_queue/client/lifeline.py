@@ -113,6 +113,12 @@ class Lifeline:
         self.ended = self.ended or reason
         self._wake_waiters()
 
+    def working_link(self) -> Link | None:
+        link = self.link
+        if link is None or link.broken or self.ended:
+            return None
+        return link
+
     def await_link(self, until: float) -> Op[Link]:
         started = time.monotonic()
         while True:

@@ -83,6 +83,12 @@ class _CallInFlight:
     def may_have_changed_the_store(self) -> bool:
         return self.sent_by is not None and isinstance(self.request, _CHANGES)
 
+    def was_forgotten_by(self, link: Link) -> bool:
+        """Whether sending the call again on this link could change the store a second time."""
+        if self.sent_by is None or self.sent_by.fresh_starts == link.fresh_starts:
+            return False
+        return self.may_have_changed_the_store
+
     def abort(self) -> None:
         """Any thread may call this."""
         if not self.is_aborted and not self.is_over:
@@ -138,8 +144,7 @@ class Session:
 
     @property
     def is_up(self) -> bool:
-        link = self._lifeline.link
-        return link is not None and not link.broken and not self._lifeline.ended
+        return self._lifeline.working_link() is not None
 
     @property
     def _link(self) -> Link | None:
@@ -222,11 +227,10 @@ class Session:
         """Sends the call again whenever its link breaks, or the controller says that it has paused."""
         tries = None
         while True:
-            link = self._link
-            if link is None or link.broken or self.ended:
+            link = self._lifeline.working_link()
+            if link is None:
                 link = yield from self._await_link_for(call, deadline)
-            is_forgotten = call.sent_by is not None and call.sent_by.fresh_starts != link.fresh_starts
-            if is_forgotten and call.may_have_changed_the_store:
+            if call.was_forgotten_by(link):
                 raise Unreachable(f"{self.controller!r} was out of reach for so long that it has forgotten the call")
             yield Sending(call.abort)
             try:

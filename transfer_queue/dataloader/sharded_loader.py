@@ -1,30 +1,42 @@
-"""Several partitions, shared among data-parallel ranks."""
+"""A loader that shares several partitions among data-parallel ranks.
+
+The controller keeps a *plan* for the task, which says which rows each rank gets at each *step*. The loader only
+remembers its position in that plan, takes each step under a lease, and acknowledges it when the next is asked for.
+"""
 
 import contextlib
 import inspect
 import itertools
-import queue
-import sys
-import threading
+import math
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from tensordict import TensorDict
 
 from transfer_queue.checks import as_batch_size, as_fields, as_name, as_names, at_least
 from transfer_queue.client.api import AsyncTransferQueueClient
 from transfer_queue.client.drivers.blocking import run
-from transfer_queue.client.drivers.steps import Bell, Op
+from transfer_queue.client.drivers.steps import Op
 from transfer_queue.client.takes import Lease, take_lease
+from transfer_queue.dataloader.prefetcher import Prefetcher
 from transfer_queue.dataloader.streaming_dataset import warn_of_rows_left_out
 from transfer_queue.errors import EndOfStream, InvalidRequest, StorageKeyNotFoundError, TimedOut
 from transfer_queue.interface import get_client
 from transfer_queue.metadata import BatchMeta
 from transfer_queue.protocol import messages as m
 
+LoadedBatch = tuple[TensorDict, BatchMeta]
+
 _STATE_VERSION = 1
+# A prefetch's timeout is an error only if the consumer itself has waited for this much of it.
+_MOST_OF_THE_TIMEOUT = 0.9
+
+
+class _Position(NamedTuple):
+    plan: int
+    step: int  # The next step to yield.
 
 
 class ShardedLoader:
@@ -53,104 +65,137 @@ class ShardedLoader:
         **options: Any,
     ) -> None:
         """`batch_size` is per rank. `options` are those of `get_data`."""
-        names, world = as_names(sources, "source"), at_least(1, "world_size", world_size)
-        if not names or len(set(names)) < len(names):
-            raise InvalidRequest(f"sources must name at least one partition, each once, not {names}")
-        if at_least(0, "rank", rank) >= world:
-            raise InvalidRequest(f"rank {rank} is outside world_size {world}")
+        source_names = as_names(sources, "source")
+        world_size = at_least(1, "world_size", world_size)
+        if not source_names or len(set(source_names)) < len(source_names):
+            raise InvalidRequest(f"sources must name at least one partition, each once, not {source_names}")
+        self._rank = at_least(0, "rank", rank)
+        if self._rank >= world_size:
+            raise InvalidRequest(f"rank {rank} is outside world_size {world_size}")
         if tail not in ("pad", "drop"):
             raise InvalidRequest(f"tail must be 'pad' or 'drop', not {tail!r}")
-        shares = [weights.get(name, 0) for name in names] if isinstance(weights, Mapping) else weights
-        if shares is not None and (len(shares) != len(names) or not all(0 < share < float("inf") for share in shares)):
-            raise InvalidRequest(f"weights must be one positive number for each source, not {weights}")
-        self._sharding = m.PlanSpec(
-            as_name(task_name, "task_name"),
-            names,
-            as_fields(data_fields),
-            as_batch_size(batch_size),
-            world,
-            None if shares is None else list(map(float, shares)),
-            tail == "pad",
-            bool(cycle),
+        self._spec = m.PlanSpec(
+            task=as_name(task_name, "task_name"),
+            sources=source_names,
+            fields=as_fields(data_fields),
+            count=as_batch_size(batch_size),
+            world=world_size,
+            weights=_as_weights(weights, source_names),
+            pad=tail == "pad",
+            cycle=bool(cycle),
         )
-        self._rank, self._prefetch = int(rank), at_least(0, "prefetch", prefetch)
-        self._client, self._timeout, self._options = client, timeout, {"device": device, **options}
-        self._position: tuple[int, int] | None = None  # the plan, and the next step to yield
+        self._prefetch = at_least(0, "prefetch", prefetch)
+        self._given_client = client
+        self._timeout = timeout
+        self._read_options = {"device": device, **options}
+
+        self._position: _Position | None = None
+        self._first_step: int | None = None  # The step at which this loader's pass began.
         self._passes = 0
-        self._first: int | None = None  # the step at which this loader's pass began
         self._finished = False
-        self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        # The reference is weak, so that leaving a `for` loop ends its iteration.
+        self._iterator: weakref.ref[Generator[LoadedBatch, None, None]] | None = None
 
     def __len__(self) -> int:
-        """The steps in one pass."""
-        iterating = (iterator := self._active()) and inspect.getgeneratorstate(iterator) == inspect.GEN_SUSPENDED
-        opened = self._open(resume=not (self._finished or iterating))
+        """The number of steps in one pass."""
+        iterator = self._live_iterator()
+        has_batch_in_hand = iterator is not None and inspect.getgeneratorstate(iterator) == inspect.GEN_SUSPENDED
+        opened = self._open_plan(resume=not self._finished and not has_batch_in_hand)
         if opened.end is None:
             raise TypeError("the length is not known until every source is sealed")
-        return opened.end - (opened.step if self._first is None or self._restarted(opened) else self._first)
+        is_same_plan = self._position is not None and opened.plan == self._position.plan
+        if is_same_plan and self._first_step is not None:
+            return opened.end - self._first_step
+        return opened.end - opened.step
+
+    def __iter__(self) -> Iterator[LoadedBatch]:
+        self.close()
+        iterator = self._iterate()
+        self._iterator = weakref.ref(iterator)
+        return iterator
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch yielded. Any rank's serves for all, if they step together."""
-        if self._position is None:
-            self._begin()
-        assert self._position
-        plan, step = self._position
-        return {"version": _STATE_VERSION, "plan": plan, "step": step, "first": self._first, "passes": self._passes}
+        """The position after the last batch yielded. If the ranks step together, any rank's state serves for all."""
+        position = self._position or self._join_plan()
+        return {
+            "version": _STATE_VERSION,
+            "plan": position.plan,
+            "step": position.step,
+            "first": self._first_step,
+            "passes": self._passes,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration start where `state_dict` was called."""
         if state.get("version") != _STATE_VERSION:
             raise InvalidRequest(f"the loader's state has version {state.get('version')}, not {_STATE_VERSION}")
         self.close()
-        self._position, self._first, self._passes = (state["plan"], state["step"]), state["first"], state["passes"]
+        self._position = _Position(state["plan"], state["step"])
+        self._first_step = state["first"]
+        self._passes = state["passes"]
         self._finished = False
 
     def close(self) -> None:
         """Ends an iteration in progress. What it had prefetched is handed out again."""
-        if iterator := self._active():
+        iterator = self._live_iterator()
+        if iterator is not None:
             iterator.close()
 
-    def __iter__(self) -> Iterator[tuple[TensorDict, BatchMeta]]:
-        self.close()
-        iterator = self._iterate()
-        self._active = weakref.ref(iterator)  # weak, so that leaving a loop ends it
-        return iterator
+    def _client(self) -> AsyncTransferQueueClient:
+        return self._given_client or get_client()
 
-    def _iterate(self) -> Generator[tuple[TensorDict, BatchMeta], None, None]:
-        self._begin()
+    def _live_iterator(self) -> Generator[LoadedBatch, None, None] | None:
+        if self._iterator is None:
+            return None
+        return self._iterator()
+
+    def _iterate(self) -> Generator[LoadedBatch, None, None]:
+        position = self._join_plan()
         while True:
-            yield from self._one_pass()
-            if not self._sharding.cycle or (opened := self._open()).first == opened.step:
-                self._finished = True
-                return
-            self._position, self._first, self._passes = (opened.plan, opened.first), opened.first, self._passes + 1
+            yield from self._one_pass(position)
+            if not self._spec.cycle:
+                break
+            opened = self._open_plan()
+            if opened.first == opened.step:  # No step is left that could be taken again.
+                break
+            position = _Position(opened.plan, opened.first)
+            self._position = position
+            self._first_step = opened.first
+            self._passes += 1
+        self._finished = True
 
-    def _restarted(self, opened: m.OpenedPlan) -> bool:
-        return self._position is None or opened.plan != self._position[0]
+    def _join_plan(self) -> _Position:
+        """Asks the controller at which step of which plan this loader goes on."""
+        if self._finished:  # Rows may have been added or reset since, so the old position no longer applies.
+            self._position = None
+            self._first_step = None
+            self._finished = False
+        opened = self._open_plan()
+        self._position = _Position(opened.plan, opened.step)
+        if self._first_step is None:
+            self._first_step = opened.step
+        return self._position
 
-    def _begin(self) -> None:
-        if self._finished:  # rows may have been added or reset since
-            self._position, self._first, self._finished = None, None, False
-        opened = self._open()
-        self._position = opened.plan, opened.step
-        self._first = opened.step if self._first is None else self._first
+    def _open_plan(self, resume: bool = True) -> m.OpenedPlan:
+        """Resuming acknowledges every step before the position, so it must not be done while a batch is in hand."""
+        request = m.OpenPlan(self._spec, self._rank)
+        if resume and self._position is not None:
+            request.resume = (self._position.plan, self._position.step)
+        return run(self._client().connection.call(request, m.OpenedPlan, self._timeout))
 
-    def _open(self, resume: bool = True) -> m.OpenedPlan:
-        """Resuming acknowledges the steps before the position, so it is not for while a batch is in hand."""
-        request = m.OpenPlan(self._sharding, self._rank, self._position if resume else None)
-        return run((self._client or get_client()).connection.call(request, m.OpenedPlan, self._timeout))
-
-    def _one_pass(self) -> Iterator[tuple[TensorDict, BatchMeta]]:
-        assert self._position
-        (plan, first), filler = self._position, None
-        with contextlib.closing(self._leases(plan, first)) as leases:
+    def _one_pass(self, start: _Position) -> Iterator[LoadedBatch]:
+        latest: LoadedBatch | None = None  # The latest batch that had rows.
+        with contextlib.closing(self._leases(start)) as leases:
             try:
-                for step, lease in enumerate(leases, first + 1):
+                for next_step, lease in enumerate(leases, start.step + 1):
                     try:
                         if lease.meta.size:
-                            filler = lease.batch.copy(), lease.meta
-                        pair = (lease.batch, lease.meta) if lease.meta.size else _repeat(filler, lease.meta)
-                        self._position = plan, step
-                        yield pair
+                            latest = (lease.batch.copy(), lease.meta)
+                            loaded = (lease.batch, lease.meta)
+                        else:
+                            loaded = _repeat(latest, lease.meta)
+                        self._position = _Position(start.plan, next_step)
+                        yield loaded
                     except BaseException:
                         lease.give_back()
                         raise
@@ -158,65 +203,56 @@ class ShardedLoader:
             except EndOfStream as end:
                 warn_of_rows_left_out(end)
 
-    def _leases(self, plan: int, step: int) -> Generator[Lease, None, None]:
-        client = self._client or get_client()
-        timeout = run(client.connection.open(self._timeout))[1].seconds
+    def _leases(self, start: _Position) -> Generator[Lease, None, None]:
+        """Yields this rank's share of each step, until the controller raises EndOfStream."""
+        connection = self._client().connection
+        _, first_deadline = run(connection.open(self._timeout))
+        timeout = first_deadline.seconds
 
         def fetch(step: int) -> Op[Lease]:
-            session, deadline = yield from client.connection.open(timeout)
-            take = m.TakeStep(self._sharding.task, plan, self._rank, step)
-            return (yield from take_lease(session, take, deadline, **self._options))
+            session, deadline = yield from connection.open(timeout)
+            request = m.TakeStep(self._spec.task, start.plan, self._rank, step)
+            return (yield from take_lease(session, request, deadline, **self._read_options))
 
-        while not self._prefetch:
-            yield run(fetch(step))
-            step += 1
+        step = start.step
+        if not self._prefetch:
+            while True:
+                yield run(fetch(step))
+                step += 1
         while True:
-            asked = None
-            with contextlib.closing(_ahead(map(fetch, itertools.count(step)), self._prefetch)) as leases:
+            asked_at = None  # When the consumer asked for this step. For the first, it has been waiting all along.
+            with contextlib.closing(Prefetcher(map(fetch, itertools.count(step)), self._prefetch)) as prefetcher:
                 try:
-                    for lease in leases:
-                        yield lease
-                        step, asked = step + 1, time.monotonic()
+                    while True:
+                        yield prefetcher.next_lease()
+                        step += 1
+                        asked_at = time.monotonic()
                 except TimedOut:
-                    # A wait that ran out while the consumer was busy says nothing about the source now.
-                    if asked is None or time.monotonic() - asked > 0.9 * timeout:
+                    # A wait that ran out while the consumer was busy says nothing about the source now. In that case
+                    # a new prefetcher tries the same step again.
+                    if asked_at is None or time.monotonic() - asked_at > _MOST_OF_THE_TIMEOUT * timeout:
                         raise
 
 
-def _repeat(earlier: tuple[TensorDict, BatchMeta] | None, empty: BatchMeta) -> tuple[TensorDict, BatchMeta]:
-    """Keeps a rank in step when the rows that it would have borrowed are gone."""
-    if earlier is None:
+def _as_weights(weights: Sequence[float] | Mapping[str, float] | None, sources: list[str]) -> list[float] | None:
+    """One weight for each source, in their order."""
+    if weights is None:
+        return None
+    if isinstance(weights, Mapping):  # noqa: SIM108
+        in_order = [weights.get(source, 0) for source in sources]
+    else:
+        in_order = list(weights)
+    are_positive = all(0 < weight < math.inf for weight in in_order)
+    if len(in_order) != len(sources) or not are_positive:
+        raise InvalidRequest(f"weights must be one positive number for each source, not {weights}")
+    return [float(weight) for weight in in_order]
+
+
+def _repeat(latest: LoadedBatch | None, empty: BatchMeta) -> LoadedBatch:
+    """Repeats the rank's latest batch. This keeps the rank in step when the rows that it would have had are gone."""
+    if latest is None:
         raise StorageKeyNotFoundError(f"a step's rows of {empty.extra_info['source']!r} have been lost or cleared")
-    batch, meta = earlier[0].copy(), earlier[1].copy()
+    batch, meta = latest
+    meta = meta.copy()
     meta.extra_info["repeated"] = [True] * meta.size
-    return batch, meta
-
-
-def _ahead(fetches: Iterator[Op[Lease]], depth: int) -> Generator[Lease, None, None]:
-    """Runs the fetches in order on another thread, at most `depth` ahead. Closing gives back what was not taken."""
-    results: queue.SimpleQueue[Lease | BaseException] = queue.SimpleQueue()
-    room = threading.Semaphore(depth)
-    stop = Bell()
-
-    def fetch() -> None:
-        try:
-            while room.acquire() and not stop.has_rung:
-                results.put(run(next(fetches), stop))
-        except BaseException as error:  # noqa: BLE001 - raised in the consumer
-            results.put(error)
-
-    thread = threading.Thread(target=fetch, name="tq-prefetch", daemon=True)
-    thread.start()
-    try:
-        while isinstance(result := results.get(), Lease):
-            room.release()
-            yield result
-        raise result
-    finally:
-        stop.ring()
-        room.release()
-        if not sys.is_finalizing() and thread is not threading.current_thread():
-            thread.join()
-        while not results.empty():
-            if isinstance(left := results.get(), Lease):
-                left.give_back()
+    return batch.copy(), meta

@@ -1,1 +1,6 @@
-"""Sockets: TCP and unix streams, pools of them, the servers' loop, and ZMQ."""
+"""Sockets. Nothing here knows what the messages mean.
+
+- `stream` is the calling end of a TCP or unix connection, and `server` is the loop that serves those.
+- `dealers` is the calling end of ZMQ, and `router` is a unit's serving end.
+- `pools` lends streams and dealers to one request at a time.
+"""

@@ -1,4 +1,4 @@
-"""The process's connections, in bounded pools that no thread or loop owns."""
+"""Bounded pools of sockets, which any thread may borrow from. They also decide whose fault a socket's error is."""
 
 import contextlib
 import errno
@@ -11,10 +11,12 @@ from transfer_queue.errors import OutOfResources, Refused, TransferQueueError
 from transfer_queue.net.stream import SLICE, Check
 from transfer_queue.runtime.fork import Closable
 
+# These mean that the server, or the network on the way to it, has failed.
 _PEER_ERRORS = {
     errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ENOTCONN,
     errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM,
 }  # fmt: skip
+# These mean that this process has run out of something.
 _SHORTAGES = {
     errno.EMFILE: "file descriptors; see `ulimit -n`",
     errno.ENFILE: "file descriptors, as has its whole host",
@@ -32,7 +34,7 @@ class NotListening(Disconnected):
 
 
 def diagnosed(error: OSError, server: object) -> Exception:
-    """Whose fault an error is. Only the peer's becomes `Disconnected`."""
+    """Returns the error to raise in place of this one. Only the server's or the network's fault is `Disconnected`."""
     if isinstance(error, (ConnectionRefusedError, Refused)):
         return NotListening(error.strerror or str(error))
     if isinstance(error, TransferQueueError):
@@ -50,15 +52,16 @@ R = TypeVar("R")
 
 
 class _Permit(Generic[C]):
-    """The right to one request at a time, and the connection that it goes by."""
+    """The right to make one request at a time. It keeps the socket that its last request went by."""
 
     connection: C | None = None
 
 
 class Pool(Generic[C]):
-    """A connection serves one request at a time. One that fails is closed, so no reply ever arrives late.
+    """Lends each of its sockets to one request at a time.
 
-    Permits are counted by weak reference. If a KeyboardInterrupt makes a caller drop one, another takes its place.
+    A socket whose request fails is closed, so a late reply never reaches the next request. The pool counts its permits
+    by weak reference, so if a KeyboardInterrupt makes a caller drop one, another takes its place.
     """
 
     def __init__(self, size: int, server: object, connect: Callable[[Check], C]) -> None:
@@ -66,10 +69,11 @@ class Pool(Generic[C]):
         self._server = server
         self._connect = connect
         self._issued: weakref.WeakSet[_Permit[C]] = weakref.WeakSet()
-        self._permits: queue.SimpleQueue[_Permit[C]] = queue.SimpleQueue()  # those not in use
+        self._permits: queue.SimpleQueue[_Permit[C]] = queue.SimpleQueue()  # The permits that are not in use.
         self._closed = False
 
     def use(self, action: Callable[[C], R], check: Check) -> R:
+        """Runs the action on an idle socket or a new one. If all are busy, it waits until `check` raises."""
         permit = None
         try:
             permit = self._acquire(check)
@@ -79,8 +83,10 @@ class Pool(Generic[C]):
         except BaseException as error:
             if permit is not None:
                 self._retire(permit)
-            if isinstance(error, OSError) and (cause := diagnosed(error, self._server)) is not error:
-                raise cause from error
+            if isinstance(error, OSError):
+                diagnosis = diagnosed(error, self._server)
+                if diagnosis is not error:
+                    raise diagnosis from error
             raise
         self._permits.put(permit)
         if self._closed:
@@ -93,6 +99,7 @@ class Pool(Generic[C]):
                 self._retire(self._permits.get_nowait())
 
     def close(self) -> None:
+        """Closes the idle sockets now, and each of the others when its request ends."""
         self._closed = True
         self.close_idle()
 

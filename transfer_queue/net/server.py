@@ -1,4 +1,8 @@
-"""The loop that the controller and the units run: one thread, which serves plain streams."""
+"""The loop that the controller and each unit run. One thread serves all their streams, and never blocks on one.
+
+A new peer is a *stranger* until its greeting has shown the token. A stranger may send only a few bytes, and is dropped
+if it takes too long. After that, each whole message from the peer goes to `on_message`.
+"""
 
 import contextlib
 import errno
@@ -24,12 +28,18 @@ T = TypeVar("T")
 GREETING_SECONDS = 10.0
 BACKLOG = 4096
 
+_LONGEST_WAIT_SECONDS = 1.0
+_NO_DESCRIPTOR_PAUSE_SECONDS = 0.001
+_FIRST_READ_BYTES = 1 << 16
+_LATER_READ_BYTES = 1 << 20
+
 
 class Malformed(Exception):
     """A message that no client of ours would send."""
 
 
 def decode(decoder: "msgspec.msgpack.Decoder[T]", payload: bytes) -> T:
+    """Decodes a peer's message, or raises Malformed."""
     try:
         return decoder.decode(payload)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError, OverflowError) as error:
@@ -48,19 +58,22 @@ class Peer:
 
 
 def listen_tcp(host: str, port: int = 0) -> socket.socket:
-    return socket.create_server(
-        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
-    )
+    family = socket.AF_INET
+    if ":" in host:
+        family = socket.AF_INET6
+    return socket.create_server((host, port), family=family, backlog=BACKLOG)
 
 
 def _allow_many_descriptors() -> None:
     """The usual soft limit of 1,024 would do for only about a hundred clients."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited one
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses a soft limit that is unlimited.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 class Server(ABC):
+    """Only `start` and `stop` may be called from another thread than the server's own."""
+
     def __init__(self, token: str, listeners: list[socket.socket], max_message: int, log: logging.Logger) -> None:
         _allow_many_descriptors()
         self.token = token
@@ -68,24 +81,27 @@ class Server(ABC):
         self.refused = 0
         self._max_message = max_message
         self._selector = selectors.DefaultSelector()
-        self._strangers: dict[Peer, float] = {}
+        self._strangers: dict[Peer, float] = {}  # When each must have greeted, oldest first.
         self._stopping = False
-        self._bell, self._ringer = socket.socketpair()
-        self.watch(self._bell, lambda: None)
+        # `stop` writes to this pair of sockets, to wake the loop.
+        self._wake_receiver, self._wake_sender = socket.socketpair()
+        self.watch(self._wake_receiver, lambda: None)
         for listener in listeners:
             listener.setblocking(False)
             self.watch(listener, functools.partial(self._accept, listener))
         self._thread: threading.Thread | None = None
 
     @abstractmethod
-    def on_message(self, peer: Peer, payload: bytes) -> None: ...
+    def on_message(self, peer: Peer, payload: bytes) -> None:
+        """Handles a message from an admitted peer. If this raises Malformed, the peer is dropped."""
 
     @abstractmethod
-    def on_close(self, peer: Peer) -> None: ...
+    def on_close(self, peer: Peer) -> None:
+        """Is called once an admitted peer's stream has ended."""
 
     @abstractmethod
     def on_tick(self) -> float:
-        """Runs before each wait, and says how long that may be."""
+        """Runs before each wait, and returns how many seconds that wait may last."""
 
     def start(self, on_crash: Callable[[BaseException], None]) -> None:
         def log_crash(error: BaseException) -> None:
@@ -96,39 +112,46 @@ class Server(ABC):
 
     def stop(self) -> None:
         self._stopping = True
-        self._ringer.send(b"!")
+        self._wake_sender.send(b"!")
         if self._thread:
             self._thread.join()
         for key in list(self._selector.get_map().values()):
             if isinstance(key.fileobj, socket.socket):
                 key.fileobj.close()
-        self._ringer.close()
+        self._wake_sender.close()
         self._selector.close()
 
     def send(self, peer: Peer, payload: bytes) -> None:
-        if not peer.closed:
-            waiting = bool(peer.outgoing)
-            peer.outgoing += framed(payload)
-            if not waiting:
-                self._flush(peer)
-                if peer.outgoing:
-                    self._selector.modify(peer.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, peer)
+        """Sends as much as the socket takes now, and the rest when it has room."""
+        if peer.closed:
+            return
+        was_backed_up = bool(peer.outgoing)
+        peer.outgoing += framed(payload)
+        if was_backed_up:
+            return
+        self._flush(peer)
+        if peer.outgoing:
+            self._selector.modify(peer.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, peer)
 
     def drop(self, peer: Peer) -> None:
-        if not peer.closed:
-            peer.closed = True
-            self._strangers.pop(peer, None)
-            self._selector.unregister(peer.socket)
-            peer.socket.close()
-            if peer.admitted:
-                self.on_close(peer)
+        """Closes the peer's stream."""
+        if peer.closed:
+            return
+        peer.closed = True
+        self._strangers.pop(peer, None)
+        self._selector.unregister(peer.socket)
+        peer.socket.close()
+        if peer.admitted:
+            self.on_close(peer)
 
     def count_refusal(self, reason: object) -> None:
+        """Counts a refused peer or message. It logs only the 1st, 2nd, 4th and so on, so a flood can't fill the log."""
         self.refused += 1
-        if self.refused & (self.refused - 1) == 0:  # a flood must not fill the log
+        if self.refused.bit_count() == 1:
             self.log.warning("refused %d so far; the last: %.200r", self.refused, str(reason))
 
     def watch(self, source: socket.socket | int, action: Callable[[], None]) -> None:
+        """Has the loop call the action whenever the socket or descriptor is readable."""
         self._selector.register(source, selectors.EVENT_READ, action)
 
     def _serve(self) -> None:
@@ -136,8 +159,8 @@ class Server(ABC):
             patience = self.on_tick()
             if self._strangers:
                 self._expire_strangers()
-            for key, events in self._selector.select(min(patience, 1.0)):
-                if not isinstance(key.data, Peer):
+            for key, events in self._selector.select(min(patience, _LONGEST_WAIT_SECONDS)):
+                if not isinstance(key.data, Peer):  # It is an action that was given to `watch`.
                     key.data()
                 elif not key.data.closed:
                     self._serve_peer(key.data, events)
@@ -145,73 +168,84 @@ class Server(ABC):
     def _accept(self, listener: socket.socket) -> None:
         try:
             connection, _ = listener.accept()
-        except OSError as error:  # the caller has gone, or descriptors have run out
+        except OSError as error:  # The caller has gone, or descriptors have run out.
             self.count_refusal(error)
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 self._make_room()
             return
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
-            with contextlib.suppress(OSError):  # a reset shows at the first read
+            with contextlib.suppress(OSError):  # If the peer has reset the stream, the first read will say so.
                 tune_tcp(connection)
         peer = Peer(connection)
         self._selector.register(connection, selectors.EVENT_READ, peer)
         self._strangers[peer] = time.monotonic() + GREETING_SECONDS
 
     def _make_room(self) -> None:
-        """The caller stays in the backlog until a descriptor is free, so the listener is always readable."""
+        """Frees a descriptor, or else pauses. The listener stays readable until one is free, so the loop would spin."""
         if self._strangers:
             self._dismiss(next(iter(self._strangers)))
         else:
-            time.sleep(0.001)
+            time.sleep(_NO_DESCRIPTOR_PAUSE_SECONDS)
 
     def _dismiss(self, stranger: Peer) -> None:
-        self._serve_peer(stranger, selectors.EVENT_READ)  # it may be we who were slow
+        # Its greeting may be waiting unread, if it was this server that was slow.
+        self._serve_peer(stranger, selectors.EVENT_READ)
         if stranger in self._strangers:
             self.count_refusal("no greeting came")
             self.drop(stranger)
 
     def _expire_strangers(self) -> None:
         while self._strangers:
-            peer, deadline = next(iter(self._strangers.items()))
-            if deadline > time.monotonic() and len(self._strangers) <= BACKLOG:
+            oldest, deadline = next(iter(self._strangers.items()))
+            is_late = time.monotonic() >= deadline
+            are_too_many = len(self._strangers) > BACKLOG
+            if not is_late and not are_too_many:
                 return
-            self._dismiss(peer)
+            self._dismiss(oldest)
 
     def _serve_peer(self, peer: Peer, events: int) -> None:
         if events & selectors.EVENT_WRITE:
             self._flush(peer)
             if not peer.outgoing:
                 self._selector.modify(peer.socket, selectors.EVENT_READ, peer)
-        if not events & selectors.EVENT_READ:
-            return
+        if events & selectors.EVENT_READ:
+            self._read(peer)
+
+    def _read(self, peer: Peer) -> None:
         try:
             data = peer.socket.recv(_read_size(peer))
         except BlockingIOError:
             return
         except OSError:
             data = b""
-        try:
-            if data:
-                peer.incoming += data
-                self._deliver(peer)
-                return
+        if not data:
             if peer.incoming or not peer.admitted:
-                raise Malformed("a stream ended part-way")
+                self.count_refusal("a stream ended part-way")
+            self.drop(peer)
+            return
+        peer.incoming += data
+        try:
+            self._deliver(peer)
         except Malformed as error:
             self.count_refusal(error)
-        self.drop(peer)
+            self.drop(peer)
 
     def _deliver(self, peer: Peer) -> None:
+        """Handles each whole message that has arrived."""
         buffer = peer.incoming
         while len(buffer) >= HEADER.size and not peer.closed:
             (size,) = HEADER.unpack_from(buffer)
-            if size > (self._max_message if peer.admitted else MAX_GREETING):
+            largest = MAX_GREETING
+            if peer.admitted:
+                largest = self._max_message
+            if size > largest:
                 raise Malformed(f"a message of {size:,} bytes is too large")
-            if len(buffer) < HEADER.size + size:
+            end = HEADER.size + size
+            if len(buffer) < end:
                 return
-            payload = bytes(buffer[HEADER.size : HEADER.size + size])
-            del buffer[: HEADER.size + size]
+            payload = bytes(buffer[HEADER.size : end])
+            del buffer[:end]
             if peer.admitted:
                 self.on_message(peer, payload)
             else:
@@ -228,16 +262,17 @@ class Server(ABC):
 
     def _flush(self, peer: Peer) -> None:
         try:
-            del peer.outgoing[: peer.socket.send(peer.outgoing)]
+            sent = peer.socket.send(peer.outgoing)
+            del peer.outgoing[:sent]
         except BlockingIOError:
             pass
-        except OSError:  # the next read sees the end
+        except OSError:  # The next read will find that the stream has ended.
             peer.outgoing.clear()
 
 
 def _read_size(peer: Peer) -> int:
     if not peer.admitted:
         return HEADER.size + MAX_GREETING
-    if peer.incoming:  # part of a large message
-        return 1 << 20
-    return 1 << 16
+    if peer.incoming:  # Part of a large message has come.
+        return _LATER_READ_BYTES
+    return _FIRST_READ_BYTES

@@ -1,4 +1,8 @@
-"""Streams: TCP or unix sockets that carry length-prefixed messages. Every one starts with a greeting."""
+"""A stream is a TCP or unix connection that carries messages, each with its length in front.
+
+The caller's first message is a greeting: the protocol's version and the server's token. The server answers with an
+empty message if it lets the caller in, and otherwise with the reason why not.
+"""
 
 import hmac
 import socket
@@ -14,10 +18,15 @@ from transfer_queue.runtime.fork import close_after_fork
 PROTOCOL = f"tq/{PROTOCOL_VERSION}".encode()
 MAX_GREETING = 256
 
-# Raises when it is time to stop waiting. Every wait is cut into slices, and calls it after each.
+# A check is a function that raises when it is time to stop waiting. Every wait on a socket is cut into slices of this
+# many seconds, and calls its check after each.
 Check = Callable[[], None]
 SLICE = 0.1
 _CONNECT_SLICE = 0.5
+
+_FIRST_READ_BYTES = 1 << 16
+_LATER_READ_BYTES = 1 << 18
+_SHOWN_PROTOCOL_BYTES = 16
 
 # With these, the kernel notices a vanished host in about 30 s, even while Python is stopped or busy.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 4, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 30_000}
@@ -35,15 +44,17 @@ def within(seconds: float) -> Check:
 
 
 def objection(protocol: bytes, token: bytes, expected: str) -> str | None:
-    """Why a peer is not let in."""
+    """Returns why a caller with this greeting is not let in, or None if it is."""
     if not hmac.compare_digest(token, expected.encode()):
         return "the token is wrong"
     if protocol != PROTOCOL:
-        return f"it speaks {PROTOCOL.decode()}, not {protocol[:16].decode(errors='replace')}: install one version"
+        theirs = protocol[:_SHOWN_PROTOCOL_BYTES].decode(errors="replace")
+        return f"it speaks {PROTOCOL.decode()}, not {theirs}: install one version"
     return None
 
 
 def tune_tcp(connection: socket.socket) -> None:
+    """Makes small messages leave at once, and makes the kernel probe a silent peer."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
@@ -55,7 +66,7 @@ class Stream:
     """The calling end. Its methods raise OSError when the connection fails, and whatever `check` raises."""
 
     def __init__(self, address: tuple[str, int] | str, check: Check) -> None:
-        """A string is the name of an abstract unix socket."""
+        """The address is a host and a port, or the name of an abstract unix socket."""
         self.socket = _connect(address, check)
         self.socket.settimeout(SLICE)
         self._buffer = bytearray()
@@ -74,19 +85,20 @@ class Stream:
         unsent = memoryview(framed(payload))
         while unsent:
             try:
-                unsent = unsent[self.socket.send(unsent) :]
+                sent = self.socket.send(unsent)
+                unsent = unsent[sent:]
             except TimeoutError as error:
                 _end_slice(error, check)
 
     def receive(self, check: Check) -> bytes:
         buffer = self._buffer
         if not buffer:
-            data = self._read(1 << 16, check)
-            if _end_of_message(data) == len(data):  # the usual case, which needs no buffer
+            data = self._read(_FIRST_READ_BYTES, check)
+            if _end_of_message(data) == len(data):  # Usually one read brings exactly one message.
                 return data[HEADER.size :]
             buffer += data
         while len(buffer) < _end_of_message(buffer):
-            buffer += self._read(1 << 18, check)
+            buffer += self._read(_LATER_READ_BYTES, check)
         end = _end_of_message(buffer)
         payload = bytes(buffer[HEADER.size : end])
         del buffer[:end]
@@ -109,7 +121,9 @@ class Stream:
 
 def dial(server: Endpoint, check: Check, on_this_host: bool = False) -> Stream:
     """Connects and shows the token. Raises Refused if the server objects, and OSError if it can't be reached."""
-    address = server.local if on_this_host else server.stream_address
+    address: tuple[str, int] | str = server.stream_address
+    if on_this_host:
+        address = server.local
     stream = Stream(address, check)
     try:
         stream.greet(server, check)
@@ -129,7 +143,7 @@ def _connect(address: tuple[str, int] | str, check: Check) -> socket.socket:
             return connection
         except TimeoutError:
             pass
-        except BlockingIOError:  # a unix socket whose server is stopped, and whose backlog is full
+        except BlockingIOError:  # A unix socket's server is stopped, and its backlog is full.
             time.sleep(SLICE)
         check()
 
@@ -154,6 +168,6 @@ def _end_of_message(data: bytes | bytearray) -> int:
 
 
 def _end_slice(error: TimeoutError, check: Check) -> None:
-    if error.errno is not None:  # the connection has timed out, and not just the slice
+    if error.errno is not None:  # The connection itself has timed out, and not just this slice.
         raise error
     check()

@@ -4,8 +4,10 @@ The async driver and the put merger are both built on this.
 """
 
 import asyncio
+import atexit
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,12 +16,13 @@ from typing import Any, TypeVar
 
 from transfer_queue.client import device_scope
 from transfer_queue.client.deadline import Deadline
-from transfer_queue.client.drivers.steps import LONGEST_SLEEP, Begin, Marker, Op, Sending, Step
+from transfer_queue.client.drivers.steps import EXIT_PATIENCE, LONGEST_SLEEP, Begin, Marker, Op, Sending, Step
 from transfer_queue.runtime.workers import latecomers, steppers
 
 T = TypeVar("T")
 
 _NO_DEADLINE = Deadline(math.inf)
+_still_running: "set[AsyncCall]" = set()  # Calls that have been cancelled, and that a worker thread has yet to leave.
 
 
 @dataclass(slots=True)
@@ -84,12 +87,29 @@ class AsyncCall:
         self.cancelled = True
         if self.abort:
             self.abort()
+        _still_running.add(self)
         # A running generator can't be closed. In that case, `advance` calls this again as it leaves.
         if self._running.acquire(blocking=False):
             try:
                 self._op.close()
             finally:
                 self._running.release()
+                _still_running.discard(self)
+
+    def wait_until_stopped(self, seconds: float) -> None:
+        if self._running.acquire(timeout=seconds):
+            self._running.release()
+
+
+def _wait_for_cancelled_calls() -> None:
+    """`asyncio.run` cancels the calls that are left, but doesn't wait for their threads. See `EXIT_PATIENCE`."""
+    deadline = Deadline(EXIT_PATIENCE)
+    for call in _still_running.copy():
+        call.wait_until_stopped(deadline.left)
+
+
+atexit.register(_wait_for_cancelled_calls)
+os.register_at_fork(after_in_child=_still_running.clear)
 
 
 class NextStep(asyncio.Future[Any]):

@@ -12,6 +12,10 @@ T = TypeVar("T")
 
 LONGEST_SLEEP = 1e6  # Seconds. Timers refuse infinity.
 
+# Python ends daemon threads as it exits, and if one is inside torch just then, the whole process aborts. So at exit,
+# an operation that is still running in the background gets this many seconds to reach its next step and stop.
+EXIT_PATIENCE = 5.0
+
 _SHORTEST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.25
 

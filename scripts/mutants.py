@@ -64,8 +64,8 @@ MUTANTS = {
     ),
     "each-take-rescans-all-rows": Mutant(
         path="controller/state/ready.py",
-        right="changed_since(self._position)",
-        wrong="changed_since(None)",
+        right="log.since(self._position,",
+        wrong="log.since(None,",
         tests=[f"{WORK}::test_a_take_does_not_go_through_all_the_rows"],
     ),
     "puts-are-never-merged": Mutant(

@@ -166,9 +166,9 @@ def test_the_rows_of_a_taker_that_has_gone_are_cleared_in_the_end():
     machine.disconnect(taker)
     machine.restart()
     machine.advance(50)
-    assert machine.store.partitions["p"].rows == 2
+    assert machine.state.partitions["p"].rows == 2
     machine.advance(15)
-    assert machine.store.partitions["p"].rows == 0
+    assert machine.state.partitions["p"].rows == 0
 
 
 def test_rows_that_were_taken_when_a_checkpoint_was_saved_are_cleared_by_its_load(store, client, taken, tmp_path):

@@ -6,8 +6,9 @@ import logging
 import msgspec
 import numpy as np
 
-from transfer_queue.controller.machine import Controller, Output, replay
+from transfer_queue.controller.machine import ControllerMachine, Outputs
 from transfer_queue.controller.settings import ControllerSettings
+from transfer_queue.controller.state.apply import replay
 from transfer_queue.controller.state.changes import Entry
 from transfer_queue.controller.state.extents import Catalog
 from transfer_queue.controller.state.state import DeploymentState, State
@@ -25,7 +26,7 @@ LOG = logging.getLogger("controller")
 class Machine:
     def __init__(self, **settings):
         self.now, self.settings = 1000.0, ControllerSettings(**settings)
-        self.controller = Controller(
+        self.controller = ControllerMachine(
             State(DeploymentState(1, Catalog(self.settings.replicas))), self.settings, LOG, self.now
         )
         self.seqs, self.serials, self.pushed, self.links = itertools.count(1), itertools.count(), {}, {}
@@ -34,8 +35,8 @@ class Machine:
         self.unit = self.add_unit("unit-0")
 
     @property
-    def store(self):
-        return self.controller.store
+    def state(self):
+        return self.controller.state
 
     def connect(self, client=None):
         welcome = self.controller.on_hello(m.Hello("test", "here", 1, client, next(self.serials)), self.now)
@@ -49,12 +50,12 @@ class Machine:
 
     def add_unit(self, name):
         """A unit of this name replaces any other, as after a restart."""
-        if old := self.store.catalog.unit_named(name):
+        if old := self.state.catalog.unit_named(name):
             self.controller.on_unit_gone(old.info.endpoint.token, self.now)
         endpoint = Endpoint(name, "here", 1, 2, f"token-{next(self.serials)}", 1)
-        self.controller.on_report(m.Heartbeat(m.UnitInfo(endpoint, 1 << 40, 0.75, None, False)), self.now)
+        self.controller.on_heartbeat(m.Heartbeat(m.UnitInfo(endpoint, 1 << 40, 0.75, None, False)), self.now)
         self.collect()
-        return self.store.catalog.unit_named(name).unit_id
+        return self.state.catalog.unit_named(name).unit_id
 
     def send(self, request, client=None, seq=None, timeout=10.0, notices=()):
         client = client or self.client
@@ -77,9 +78,10 @@ class Machine:
             self.collect()
 
     def collect(self):
-        output, self.controller.output = self.controller.output, Output()
-        self.journal += map(encode, output.entries)
-        for client, payload in output.pushes:
+        outputs = self.controller.outputs
+        self.controller.outputs = Outputs()
+        self.journal += map(encode, outputs.entries)
+        for client, payload in outputs.pushes:
             if client is None:
                 continue
             message = msgspec.msgpack.decode(payload, type=m.Answer | m.StillWriting)
@@ -87,13 +89,13 @@ class Machine:
                 self.pushed[message.seq] = payload
 
     def snapshot(self):
-        self.saved, self.journal = encode((self.store.books, self.store.snapshot())), []
+        self.saved, self.journal = encode((self.state.deployment, self.state.snapshot())), []
 
     def restart(self):
-        store = State(*msgspec.msgpack.decode(self.saved, type=tuple[DeploymentState, Snapshot]))
+        state = State(*msgspec.msgpack.decode(self.saved, type=tuple[DeploymentState, Snapshot]))
         for entry in self.journal:
-            replay(store, msgspec.msgpack.decode(entry, type=Entry))
-        self.controller = Controller(store, self.settings, LOG, self.now)
+            replay(state, msgspec.msgpack.decode(entry, type=Entry))
+        self.controller = ControllerMachine(state, self.settings, LOG, self.now)
         self.connect(self.client)
 
     def extents(self, size, unit=None):

@@ -253,9 +253,9 @@ def test_rows_are_cleared_once_each_named_task_has_read_them():
     machine.take("p", 2, task="a", lease=True)
     machine.call(m.Settle(machine.last_rows.lease, "done"))
     machine.take("p", 2, task="b")
-    assert machine.last_rows.receipt and machine.store.partitions["p"].rows == 2
+    assert machine.last_rows.receipt and machine.state.partitions["p"].rows == 2
     machine.call(m.Ping(), notices=[m.HasRead([machine.last_rows.receipt], machine.last_rows.ids, ["x"])])
-    assert machine.store.partitions["p"].rows == 0 and not machine.store.catalog.extents
+    assert machine.state.partitions["p"].rows == 0 and not machine.state.catalog.extents
 
 
 @pytest.mark.parametrize("limit", ["rows", "bytes"])
@@ -304,14 +304,14 @@ def test_a_silent_unit_keeps_its_rows_but_one_that_hangs_up_does_not():
     machine = Machine()
     machine.put("p", 1)
     machine.advance(100)
-    info = machine.store.catalog.units[machine.unit].info
+    info = machine.state.catalog.units[machine.unit].info
     machine.controller.on_unit_gone(info.endpoint.token, machine.now)  # a keepalive ran out
     machine.advance(100)
-    assert machine.store.partitions["p"].lost_rows == 0
-    machine.controller.on_report(m.Heartbeat(info), machine.now)
+    assert machine.state.partitions["p"].lost_rows == 0
+    machine.controller.on_heartbeat(m.Heartbeat(info), machine.now)
     machine.controller.on_unit_gone(info.endpoint.token, machine.now)
     machine.advance(4)
-    assert machine.store.partitions["p"].lost_rows == 1
+    assert machine.state.partitions["p"].lost_rows == 1
 
 
 @pytest.mark.parametrize("long_lived", [True, False])
@@ -322,7 +322,7 @@ def test_state_stays_flat_over_many_steps(long_lived):
         machine.put(name, 16, keys=[f"{step}-{row}" for row in range(16)], tags=[{"step": step}] * 16)
         ids = machine.take(name, 16, **turn(0, step))
         clear(machine, name, ids) if long_lived else machine.call(m.ClearPartition(name))
-        sizes.append(len(encode(machine.store.snapshot())))
+        sizes.append(len(encode(machine.state.snapshot())))
     assert max(sizes[400:]) <= 1.3 * max(sizes[:200])
 
 

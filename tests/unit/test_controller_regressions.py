@@ -1,8 +1,8 @@
 """The shortest sequences that show faults which the models have found."""
 
 import pytest
-from support.model.base import by_id, repack
 from support.machine import PARKED, Machine, ids_of
+from support.model.base import by_id, repack
 
 import transfer_queue as tq
 from transfer_queue.protocol import messages as m

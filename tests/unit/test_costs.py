@@ -131,14 +131,14 @@ def test_a_put_beside_waiting_takes_does_not_go_through_the_rows(sampler, sealed
 def test_rare_fields_cost_nothing_for_the_rows_that_lack_them():
     machine = Machine()
     machine.put("p", 50_000)
-    before = len(encode(machine.store.snapshot()))
+    before = len(encode(machine.state.snapshot()))
 
     def add_fields():
         for number in range(100):
             machine.put("p", 1, ids=[number * 499], fields=[f"tool_{number}"])
 
     assert allocated(add_fields)[0] < 1 << 20
-    assert len(encode(machine.store.snapshot())) < 1.05 * before
+    assert len(encode(machine.state.snapshot())) < 1.05 * before
     assert len(machine.send(m.Locate([m.Selection("p")]))) < before
     machine.snapshot()
     machine.restart()
@@ -149,14 +149,14 @@ def test_rare_fields_cost_nothing_for_the_rows_that_lack_them():
 def test_tasks_cost_nothing_for_the_rows_that_they_have_not_taken():
     machine = Machine()
     machine.put("p", 100_000)
-    before = len(encode(machine.store.snapshot()))
+    before = len(encode(machine.state.snapshot()))
 
     def take_for_each():
         for task in range(1000):
             machine.take("p", 4, task=f"task-{task}", lease=task % 2 == 0)
 
     assert allocated(take_for_each)[0] < 48 << 20
-    assert len(encode(machine.store.snapshot())) < 1.1 * before
+    assert len(encode(machine.state.snapshot())) < 1.1 * before
 
 
 def test_the_count_of_the_controllers_memory_is_near_what_it_allocates():
@@ -170,4 +170,4 @@ def test_the_count_of_the_controllers_memory_is_near_what_it_allocates():
         machine.journal.clear()
         machine.call(m.Ping())
 
-    assert 0.7 < allocated(put)[0] / machine.store.memory() < 1.4
+    assert 0.7 < allocated(put)[0] / machine.state.memory() < 1.4

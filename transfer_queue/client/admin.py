@@ -171,7 +171,7 @@ class Admin:
             max_attempts=_NO_LIMIT,
             whatever_is_ready=True,
         )
-        if limit == 0:  # noqa: SIM108
+        if limit == 0:
             rows = m.Rows(partition, epoch=0)
         else:
             rows = self._call(take, m.Rows)

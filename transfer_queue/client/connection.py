@@ -54,7 +54,7 @@ class Connection:
         `may_merge` is for a put that the async driver may merge with others.
         """
         session = self._existing_session()
-        if timeout is None:  # noqa: SIM108
+        if timeout is None:
             deadline = Deadline(self._default_timeout(session))
         else:
             deadline = Deadline(as_seconds(timeout))

@@ -88,7 +88,7 @@ def split_into_requests(ranges: Ranges, unit_of_extent: Ints) -> list[Ranges]:
         ranges = ranges.select(order)
         units = units[order]
     costs = ranges.size + _RANGE_COST
-    if costs.sum() <= FRAME_BYTES:  # noqa: SIM108
+    if costs.sum() <= FRAME_BYTES:
         edges = c.runs(units)
     else:
         edges = _edges_of_large_requests(ranges.extent, units, costs)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from transfer_queue.controller.machine import replay
+from transfer_queue.controller.state.apply import replay
 from transfer_queue.controller.state.changes import Entry
 from transfer_queue.controller.state.extents import Catalog
 from transfer_queue.controller.state.state import DeploymentState, State
@@ -25,25 +25,25 @@ from transfer_queue.runtime.state_folder import StateFolder
 VERSION = 2
 # A snapshot is due when replaying would take a few seconds, or the journal has outgrown the state.
 _MOST_ENTRIES = 20_000
-_LEAST_ENTRIES = 2_000
+_ENTRIES_IF_CHEAP = 2_000
 _LEAST_BYTES = 16 << 20
-_CHEAP_SNAPSHOT = 0.01
+_CHEAP_SNAPSHOT = 0.01  # seconds
 _SNAPSHOT_RETRY_SECONDS = 10.0
 
 
-class _Versioned(msgspec.Struct):
+class _SnapshotVersion(msgspec.Struct):
     version: int
 
 
-class _Snapshot(_Versioned):
+class _SnapshotFile(_SnapshotVersion):
     generation: int
-    books: DeploymentState
-    image: Snapshot
+    deployment: DeploymentState
+    contents: Snapshot
 
 
 class Journal:
-    def __init__(self, home: StateFolder, replicas: int) -> None:
-        self._home = home
+    def __init__(self, folder: StateFolder, replicas: int) -> None:
+        self._folder = folder
         self._descriptor: int | None = None
         self._unwritten = bytearray()
         self._generation = 0
@@ -53,23 +53,23 @@ class Journal:
         self._snapshot_seconds = 0.0
         self._no_snapshot_before = 0.0
 
-        saved = home.load("snapshot", _Versioned)
+        saved = folder.load("snapshot", _SnapshotVersion)
         self.recovered = saved is not None
         if saved is None:
-            self.store = State(DeploymentState(secrets.randbits(62), Catalog(replicas)))
+            self.state = State(DeploymentState(secrets.randbits(62), Catalog(replicas)))
             self.take_snapshot()
         elif saved.version == VERSION:
             self._recover()
         else:
-            raise CheckpointError(f"the journal in {home.path} has version {saved.version}, not {VERSION}")
+            raise CheckpointError(f"the journal in {folder.path} has version {saved.version}, not {VERSION}")
 
     def _recover(self) -> None:
-        snapshot = self._home.load("snapshot", _Snapshot)
+        snapshot = self._folder.load("snapshot", _SnapshotFile)
         assert snapshot is not None
         self._generation = snapshot.generation
-        self.store = State(snapshot.books, snapshot.image)
+        self.state = State(snapshot.deployment, snapshot.contents)
         for entry in self._read():
-            replay(self.store, entry)
+            replay(self.state, entry)
         self._descriptor = os.open(self._path(self._generation), os.O_WRONLY | os.O_APPEND)
         os.ftruncate(self._descriptor, self.nbytes)  # the last entry may be torn; it was never answered
 
@@ -85,14 +85,16 @@ class Journal:
             self.nbytes += written
 
     def compact_if_due(self) -> None:
-        most = _LEAST_ENTRIES if self._snapshot_seconds < _CHEAP_SNAPSHOT else _MOST_ENTRIES
+        most = _MOST_ENTRIES
+        if self._snapshot_seconds < _CHEAP_SNAPSHOT:
+            most = _ENTRIES_IF_CHEAP
         is_due = self._entries > most or self.nbytes > max(_LEAST_BYTES, self._snapshot_bytes)
         if not is_due or time.monotonic() < self._no_snapshot_before:
             return
         try:
             self.take_snapshot()
         except OSError as error:  # the journal still has everything
-            self._home.log.warning("the snapshot is put off: %s", error)
+            self._folder.log.warning("the snapshot is put off: %s", error)
             self._no_snapshot_before = time.monotonic() + _SNAPSHOT_RETRY_SECONDS
 
     def take_snapshot(self) -> None:
@@ -101,7 +103,9 @@ class Journal:
         # The journal comes first, so that a snapshot without one shows that files have been removed.
         descriptor = os.open(self._path(generation), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
-            self._home.save("snapshot", _Snapshot(VERSION, generation, self.store.books, self.store.snapshot()))
+            self._folder.save(
+                "snapshot", _SnapshotFile(VERSION, generation, self.state.deployment, self.state.snapshot())
+            )
         except BaseException:
             os.close(descriptor)
             raise
@@ -110,15 +114,15 @@ class Journal:
         self._generation = generation
         self._entries = 0
         self.nbytes = 0
-        for path in self._home.path.glob("journal-*"):
+        for path in self._folder.path.glob("journal-*"):
             if path != self._path(generation):
                 path.unlink()
-        self._snapshot_bytes = os.path.getsize(self._home.path / "snapshot")
+        self._snapshot_bytes = os.path.getsize(self._folder.path / "snapshot")
         self._snapshot_seconds = time.monotonic() - started
 
     @property
     def is_on_disk(self) -> bool:
-        return (self._home.path / "snapshot").exists() and self._path(self._generation).exists()
+        return (self._folder.path / "snapshot").exists() and self._path(self._generation).exists()
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -126,12 +130,13 @@ class Journal:
             self._descriptor = None
 
     def _path(self, generation: int) -> Path:
-        return self._home.path / f"journal-{generation}"
+        return self._folder.path / f"journal-{generation}"
 
     def _read(self) -> Iterator[Entry]:
         decode = msgspec.msgpack.Decoder(Entry).decode
         data = memoryview(self._path(self._generation).read_bytes())
-        while (start := self.nbytes + HEADER.size) <= len(data):
+        while self.nbytes + HEADER.size <= len(data):
+            start = self.nbytes + HEADER.size
             end = start + HEADER.unpack_from(data, self.nbytes)[0]
             if end > len(data):
                 return

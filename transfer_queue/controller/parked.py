@@ -8,10 +8,11 @@ import heapq
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from transfer_queue.controller.state.topics import KeyWritten, Topic
 from transfer_queue.errors import TimedOut, TransferQueueError
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.reports import Stall
@@ -24,30 +25,26 @@ class Caller(NamedTuple):
     seq: int
 
 
-class KeyTopic(NamedTuple):
-    """A write to the row that has this key."""
-
-    partition: str
-    key: str
-
-
 @dataclass(slots=True)
 class Wait:
     """What a handler returns in place of a reply."""
 
-    topics: Collection[Hashable]
-    why: Callable[[], Stall] | str
-    error: type[TransferQueueError] = TimedOut
-    role: str | None = None  # reader or writer
-    partition: str | None = None
+    topics: list[Topic]  # the call is tried again when any of these is announced
+    why: Callable[[], Stall] | str  # a function, where working it out takes time
+    error: type[TransferQueueError] = TimedOut  # what the call fails with at its deadline
+    role: str | None = None  # reader or writer, for the calls that `tqctl why` shows
+    partitions: Sequence[str] = ()  # those that it shows them under
     queue: Hashable = None  # calls that name one queue are served in order; None waits alone
     goes_first: bool = False  # it joins its queue at the front
     size: int = 0  # for a put, how much of the limit it needs
     recheck: Callable[[], "Wait | None"] | None = None  # cheaper than trying: gives None if a try is worth it
-    keeps: object = None  # an index that must last as long as the wait
+    ends_when_woken: bool = False  # the announcement is all that it waits for
+    keeps: object = None  # a ready set that must last as long as the wait
 
     def failure(self, waited: float) -> TransferQueueError:
-        reason = self.why if isinstance(self.why, str) else self.why().sentence
+        reason = self.why
+        if not isinstance(reason, str):
+            reason = reason().sentence
         return self.error(f"gave up after {waited:.3g} s: {reason}")
 
 
@@ -58,11 +55,13 @@ class Parked:
     since: float
     deadline: float
     wait: Wait
-    order: int = 0
+    order: int = 0  # among all calls, by when it was parked
 
     @property
     def queue(self) -> Hashable:
-        return self.caller if self.wait.queue is None else self.wait.queue
+        if self.wait.queue is None:
+            return self.caller
+        return self.wait.queue
 
 
 class WaitingRoom:
@@ -80,12 +79,11 @@ class WaitingRoom:
     def __iter__(self) -> Iterator[Parked]:
         return itertools.chain.from_iterable(self.queues.values())
 
-    def __len__(self) -> int:
-        return self._count
-
     def first(self, queue: Hashable) -> Parked | None:
         calls = self.queues.get(queue)
-        return next(iter(calls)) if calls else None
+        if not calls:
+            return None
+        return next(iter(calls))
 
     # Coming and going
 
@@ -94,8 +92,9 @@ class WaitingRoom:
         self._by_client.setdefault(call.caller.client, {})[call.caller.seq] = call
         self._count += 1
         self._join_queue(call)
+        # A call that leaves keeps its entry in the heap, so the heap is rebuilt once most entries are of such calls.
         if len(self._deadlines) > 2 * self._count + 64:
-            self._deadlines = [entry for entry in self._deadlines if self._has(entry[2])]
+            self._deadlines = [(other.deadline, other.order, other) for other in self if other is not call]
             heapq.heapify(self._deadlines)
         heapq.heappush(self._deadlines, (call.deadline, call.order, call))
 
@@ -112,17 +111,16 @@ class WaitingRoom:
         else:
             call.wait = wait
 
-    def remove(self, caller: Caller) -> bool:
+    def remove(self, caller: Caller) -> None:
         calls = self._by_client.get(caller.client)
         if not calls or caller.seq not in calls:
-            return False
+            return
         call = calls.pop(caller.seq)
         if not calls:
             del self._by_client[caller.client]
         self._count -= 1
         self._due.pop(call.order, None)
         self._leave_queue(call)
-        return True
 
     def remove_client(self, client: int) -> None:
         for seq in list(self._by_client.get(client, ())):
@@ -130,7 +128,7 @@ class WaitingRoom:
 
     # Trying again
 
-    def wake(self, topics: Iterable[Hashable]) -> None:
+    def wake(self, topics: Iterable[Topic]) -> None:
         if self._firsts_by_topic:
             for topic in topics:
                 for call in self._firsts_by_topic.get(topic, ()):
@@ -144,17 +142,21 @@ class WaitingRoom:
     def pop_woken(self) -> Parked | None:
         """The one that has waited longest."""
         while self._due_orders:
-            if call := self._due.pop(heapq.heappop(self._due_orders), None):
-                return call
+            order = heapq.heappop(self._due_orders)
+            if order in self._due:  # else it has left since it was woken
+                return self._due.pop(order)
         return None
 
     @property
     def next_deadline(self) -> float:
-        return self._deadlines[0][0] if self._deadlines else math.inf
+        if not self._deadlines:
+            return math.inf
+        deadline, _, _ = self._deadlines[0]
+        return deadline
 
     def pop_expired(self, now: float) -> Iterator[Parked]:
         while self.next_deadline <= now:
-            call = heapq.heappop(self._deadlines)[2]
+            _, _, call = heapq.heappop(self._deadlines)
             if self._has(call):
                 self.remove(call.caller)
                 yield call
@@ -179,16 +181,18 @@ class WaitingRoom:
         if not was_first:
             return
         self._unfile(call)
-        if follower := self.first(call.queue):
+        follower = self.first(call.queue)
+        if follower:
             self._file(follower)
             self.wake_call(follower)
         else:
             del self.queues[call.queue]
 
     def _file(self, call: Parked) -> None:
+        """Makes the call's topics wake it."""
         for topic in set(call.wait.topics):
             self._firsts_by_topic[topic].add(call)
-            if type(topic) is KeyTopic:
+            if type(topic) is KeyWritten:
                 self.watched_keys[topic.partition] += 1
 
     def _unfile(self, call: Parked) -> None:
@@ -196,7 +200,7 @@ class WaitingRoom:
             self._firsts_by_topic[topic].discard(call)
             if not self._firsts_by_topic[topic]:
                 del self._firsts_by_topic[topic]
-            if type(topic) is KeyTopic:
+            if type(topic) is KeyWritten:
                 self.watched_keys[topic.partition] -= 1
                 if not self.watched_keys[topic.partition]:
                     del self.watched_keys[topic.partition]

@@ -1,4 +1,8 @@
-"""Connects the controller's state machine to its sockets, its journal and the clock."""
+"""Connects the controller's state machine to its sockets, its journal and the clock.
+
+Every connection is a TCP stream to one port, and its first message says what it is for. After a `Hello` it is a
+client's lifeline, and after a `Heartbeat` a unit's. A stream that starts with a `Call` carries only calls.
+"""
 
 import errno
 import logging
@@ -12,7 +16,7 @@ import msgspec
 
 import transfer_queue
 from transfer_queue.controller.journal import Journal
-from transfer_queue.controller.machine import Controller
+from transfer_queue.controller.machine import ControllerMachine
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.errors import InvalidRequest, Paused, TransferQueueError
 from transfer_queue.net.server import Malformed, Peer, Server, decode, listen_tcp
@@ -26,7 +30,7 @@ from transfer_queue.runtime.state_folder import StateFolder
 _messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Heartbeat)
 _REBIND_SECONDS = 30.0
 _FULL_DISK_POLL_SECONDS = 0.1
-_HOME_CHECK_SECONDS = 5.0
+_FOLDER_CHECK_SECONDS = 5.0
 
 
 class ControllerServer(Server):
@@ -36,35 +40,35 @@ class ControllerServer(Server):
     the reason. Clients ask again until their deadlines.
     """
 
-    def __init__(self, host: str, settings: ControllerSettings, home: StateFolder) -> None:
-        self._home = home
-        self._journal = Journal(home, settings.replicas)
+    def __init__(self, host: str, settings: ControllerSettings, folder: StateFolder) -> None:
+        self._folder = folder
+        self._journal = Journal(folder, settings.replicas)
         self._pause: Paused | None = None
         self._unsent: list[tuple[Peer, bytes]] = []  # direct answers that wait for the journal
         # Wall time, for ages that outlive a restart, but never stepping.
         self._clock_offset = time.time() - time.monotonic()
         self._started = self._now()
-        self._next_home_check = self._started
+        self._next_folder_check = self._started
         self.metrics_endpoint: str | None = None
         self._lifelines: dict[int, Peer] = {}
         self._unit_streams: dict[str, Peer] = {}
         self._owner: dict[Peer, int | str] = {}  # a client's id, or a unit's token
-        self._machine = Controller(self._journal.store, settings, home.log, self._now())
+        self._machine = ControllerMachine(self._journal.state, settings, folder.log, self._now())
         self._machine.reporter.describe_process = self._describe
-        self._machine.reporter.read_log = home.read_log
+        self._machine.reporter.read_log = folder.read_log
 
-        known = home.load("endpoint", Endpoint) or Endpoint("controller", host, 0, 0, secrets.token_hex(32), 0)
+        known = folder.load("endpoint", Endpoint) or Endpoint("controller", host, 0, 0, secrets.token_hex(32), 0)
         listener = _listen_again(known)
-        super().__init__(known.token, [listener], MAX_CONTROLLER_MESSAGE, home.log)
+        super().__init__(known.token, [listener], MAX_CONTROLLER_MESSAGE, folder.log)
         port = listener.getsockname()[1]
         self.endpoint = msgspec.structs.replace(known, port=port, stream=port, pid=os.getpid())
         if self._journal.recovered:
-            rows = sum(partition.rows for partition in self._journal.store.partitions.values())
+            rows = sum(partition.rows for partition in self._journal.state.partitions.values())
             self.log.info("%r restarted with %s rows, pid %d", self.endpoint, f"{rows:,}", os.getpid())
         else:
             self.log.info("%r started, pid %d", self.endpoint, os.getpid())
         if known.stream != port:
-            home.save("endpoint", self.endpoint)
+            folder.save("endpoint", self.endpoint)
 
     def stop(self) -> None:
         super().stop()
@@ -88,14 +92,14 @@ class ControllerServer(Server):
             case m.Hello() if owner is None:
                 self._on_hello(peer, message)
             case m.Heartbeat() if owner in (None, message.info.endpoint.token):
-                self._on_report(peer, message)
+                self._on_heartbeat(peer, message)
             case m.Goodbye() if isinstance(owner, int):
                 del self._owner[peer]
                 del self._lifelines[owner]
                 self._machine.on_client_gone(owner, True, self._now())
             case _:
                 raise Malformed(f"{type(message).__name__} is out of turn")
-        self._flush_output()
+        self._send_outputs()
 
     def _on_call(self, peer: Peer, call: m.Call) -> None:
         if self._pause is None:
@@ -112,20 +116,21 @@ class ControllerServer(Server):
         self._adopt(peer, welcome.client, self._lifelines)
         self._unsent.append((peer, encode(welcome)))
 
-    def _on_report(self, peer: Peer, report: m.Heartbeat) -> None:
-        self._adopt(peer, report.info.endpoint.token, self._unit_streams)
+    def _on_heartbeat(self, peer: Peer, heartbeat: m.Heartbeat) -> None:
+        self._adopt(peer, heartbeat.info.endpoint.token, self._unit_streams)
         try:
-            orders = self._machine.on_report(report, self._now())
+            reply = self._machine.on_heartbeat(heartbeat, self._now())
         except InvalidRequest:
             return self.drop(peer)
-        if orders:
-            self._unsent.append((peer, encode(orders)))
+        if reply:
+            self._unsent.append((peer, encode(reply)))
 
     def _refuse(self, peer: Peer, error: TransferQueueError) -> None:
         """The answer has no `seq`, which tells the client that the call's notices were not heeded."""
         self.send(peer, encode(m.Answer(failure=m.Error.of(error))))
 
     def _adopt(self, peer: Peer, owner: int | str, streams: dict[Any, Peer]) -> None:
+        """Makes this the owner's stream, in place of any that it had."""
         old = streams.get(owner)
         if old is not None and old is not peer:
             del self._owner[old]  # so that its end does not count as its owner's
@@ -141,48 +146,51 @@ class ControllerServer(Server):
         elif owner is not None:
             del self._unit_streams[owner]
             self._machine.on_unit_gone(owner, self._now())
-        self._flush_output()
+        self._send_outputs()
 
     def on_tick(self) -> float:
         if self._pause is not None:
-            self._flush_output()
+            self._send_outputs()
             return _FULL_DISK_POLL_SECONDS
         now = self._now()
         if now >= self._machine.wake_at:
             self._machine.on_time(now)
-            self._flush_output()
+            self._send_outputs()
             if self._pause is None:
                 self._journal.compact_if_due()
-                self._keep_home(now)
+                self._keep_folder(now)
         return max(0.0, self._machine.wake_at - now)
 
-    def _keep_home(self, now: float) -> None:
+    def _keep_folder(self, now: float) -> None:
         """A cleaner of the temporary folder may remove the files that a restart would need."""
-        if now < self._next_home_check:
+        if now < self._next_folder_check:
             return
-        self._next_home_check = now + _HOME_CHECK_SECONDS
-        self._home.touch()
-        if self._journal.is_on_disk and (self._home.path / "endpoint").exists():
+        self._next_folder_check = now + _FOLDER_CHECK_SECONDS
+        self._folder.touch()
+        if self._journal.is_on_disk and (self._folder.path / "endpoint").exists():
             return
         try:
-            self._home.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._home.path.mkdir(mode=0o700, exist_ok=True)
-            self._home.save("endpoint", self.endpoint)
+            self._folder.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder.path.mkdir(mode=0o700, exist_ok=True)
+            self._folder.save("endpoint", self.endpoint)
             self._journal.take_snapshot()
         except OSError as error:
             self._complain(f"the controller's journal has been removed, and can't be written again: {error}")
 
     def _write_journal(self) -> bool:
-        output = self._machine.output
-        if not output.entries and self._pause is None:
+        """False while the disk is full."""
+        outputs = self._machine.outputs
+        if not outputs.entries and self._pause is None:
             return True
-        entries = output.entries
-        output.entries = []
+        entries = outputs.entries
+        outputs.entries = []
         try:
             self._journal.append(entries)
         except OSError as error:
             if self._pause is None:
-                self._pause = Paused(f"it waits until it can write its journal in {self._home.path}: {error.strerror}")
+                self._pause = Paused(
+                    f"it waits until it can write its journal in {self._folder.path}: {error.strerror}"
+                )
                 self._complain(f"the controller has paused; {self._pause}")
             return False
         if self._pause is not None:
@@ -195,24 +203,32 @@ class ControllerServer(Server):
         logging.getLogger("transfer_queue").warning(text)
         self.log.warning(text)
 
-    def _flush_output(self) -> None:
-        output = self._machine.output
-        if not self._write_journal() or not (self._unsent or output.pushes or output.orders):
+    def _send_outputs(self) -> None:
+        """Nothing goes out before the journal has the changes that it tells of."""
+        if not self._write_journal():
             return
-        for peer, payload in self._unsent:
-            self.send(peer, payload)
-        for client, payload in output.pushes:
-            if client is None:
-                for peer in self._lifelines.values():
-                    self.send(peer, payload)
-            elif client in self._lifelines:
-                self.send(self._lifelines[client], payload)
-        for token, orders in output.orders:
-            if token in self._unit_streams:
-                self.send(self._unit_streams[token], encode(orders))
-        self._unsent.clear()
-        output.pushes.clear()
-        output.orders.clear()
+        outputs = self._machine.outputs
+        if self._unsent:
+            for peer, payload in self._unsent:
+                self.send(peer, payload)
+            self._unsent.clear()
+        if outputs.pushes:
+            for client, payload in outputs.pushes:
+                self._push(client, payload)
+            outputs.pushes.clear()
+        if outputs.heartbeat_replies:
+            for token, reply in outputs.heartbeat_replies:
+                if token in self._unit_streams:
+                    self.send(self._unit_streams[token], encode(reply))
+            outputs.heartbeat_replies.clear()
+
+    def _push(self, client: int | None, payload: bytes) -> None:
+        """On one client's lifeline, or with None, on all."""
+        if client is None:
+            for peer in self._lifelines.values():
+                self.send(peer, payload)
+        elif client in self._lifelines:
+            self.send(self._lifelines[client], payload)
 
     def _describe(self) -> ControllerStatus:
         return ControllerStatus(

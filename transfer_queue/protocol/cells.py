@@ -360,7 +360,7 @@ def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
     if length <= len(array):
         return array
     shape = (max(length, 2 * len(array)), *array.shape[1:])
-    if array.dtype == object:  # noqa: SIM108
+    if array.dtype == object:
         larger = np.empty(shape, object)
     else:
         larger = np.zeros(shape, array.dtype)

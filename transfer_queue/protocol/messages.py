@@ -229,9 +229,9 @@ class Take(Message):
 
 
 class Settle(Message):
-    """Ends a lease: the rows are consumed, have failed an attempt, or go back untried."""
+    """Ends a grant: its rows are consumed, have failed an attempt, or go back untried."""
 
-    lease: int
+    grant: int
     verdict: Literal["done", "failed", "untried"]
 
 
@@ -251,7 +251,7 @@ class PlanSpec(Part):
 class OpenPlan(Message):
     """Joins the task's plan, or starts one. `resume` is a plan's id and a step in it."""
 
-    sharding: PlanSpec
+    spec: PlanSpec
     rank: Count
     resume: tuple[int, int] | None = None
 
@@ -351,7 +351,7 @@ class ReleaseHold(Message):
     """Releases the extents that have these keys, or the whole hold."""
 
     hold: int
-    keys: list[int] | None = None
+    extent_keys: list[int] | None = None
 
 
 class LoadSnapshot(Message):

@@ -17,6 +17,7 @@ COUNTERS = (
     "bytes_read",
 )
 MOST_STALLS = 50
+MOST_EXAMPLES = 5  # rows that a cause names
 
 
 class UnitStatus(Struct):
@@ -152,3 +153,8 @@ class Stall(Struct):
     waited: float
     sentence: str
     causes: list[Cause]
+
+    @classmethod
+    def of_call(cls, partition: str, role: str, sentence: str, causes: list[Cause], task: str | None = None) -> "Stall":
+        """Before it is known who waits, and for how long."""
+        return cls(partition, role, task, client=None, callers=1, waited=0.0, sentence=sentence, causes=causes)

@@ -4,7 +4,7 @@ These structs are a stored format. They are written with field names. Any change
 checkpoints, and a migration such as `snapshot_v1`.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from transfer_queue.protocol.messages import Cells, PlanSpec, Tag
 
@@ -48,14 +48,15 @@ class Plan(Struct):
     """The steps dealt so far to the ranks of one task: for each, a partition and row ids."""
 
     id: int
-    sharding: PlanSpec
-    first: int = 0
+    spec: PlanSpec = field(name="sharding")
+    first: int = 0  # the number of the first step in `deals`; earlier ones have been cleared
     deals: list[tuple[str, bytes]] = []
     counts: dict[str, int] = {}  # steps dealt from each source
     ended: set[str] = set()  # sources that were sealed, then cleared
 
     @property
     def end(self) -> int:
+        """The number of the next step to be dealt."""
         return self.first + len(self.deals)
 
 

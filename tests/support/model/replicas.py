@@ -41,8 +41,8 @@ class MachineWithOrders(Machine):
         super().__init__(**settings)
 
     def collect(self):
-        self.orders += self.controller.output.orders
-        for client, payload in self.controller.output.pushes:
+        self.orders += self.controller.outputs.heartbeat_replies
+        for client, payload in self.controller.outputs.pushes:
             if client is not None:
                 message = msgspec.msgpack.decode(payload, type=m.Answer | m.StillWriting)
                 if isinstance(message, m.StillWriting):
@@ -81,11 +81,11 @@ class Replicas(Model):
         endpoint = Endpoint(name, host, 1, 2, f"token-{next(self.machine.serials)}", 1)
         unit = Unit(m.UnitInfo(endpoint, 1 << 40, 0.75, None, False))
         self.report(unit)
-        unit.unit_id = self.machine.store.catalog.unit_named(name).unit_id
+        unit.unit_id = self.machine.state.catalog.unit_named(name).unit_id
         self.units.append(unit)
 
     def report(self, unit):
-        self.machine.controller.on_report(
+        self.machine.controller.on_heartbeat(
             m.Heartbeat(unit.info, unconfirmed=sorted(unit.unconfirmed)), self.machine.now
         )
         self.machine.collect()

@@ -60,7 +60,7 @@ class Streams(Model):
         self.leases = {}
         self.receipts = {}
         self.waiting = []
-        self.epoch = self.machine.store.books.epoch
+        self.epoch = self.machine.state.deployment.epoch
         self.checkpoint = None
         for _ in self.names:
             self.configure()
@@ -527,8 +527,8 @@ class Streams(Model):
             return
         saved, partitions, saved_at = self.checkpoint
         self.load(saved)
-        assert self.machine.store.books.epoch != self.epoch
-        self.epoch = self.machine.store.books.epoch
+        assert self.machine.state.deployment.epoch != self.epoch
+        self.epoch = self.machine.state.deployment.epoch
         self.partitions = copy.deepcopy(partitions)
         for partition in self.partitions.values():
             for row in partition.rows:

@@ -66,7 +66,7 @@ class AsyncCall:
         # This sets `abort` and then reads `cancelled`, and `cancel` does the reverse. So however the two threads
         # interleave, the request of a cancelled call is either aborted or never sent.
         while not self.cancelled:
-            if error is None:  # noqa: SIM108
+            if error is None:
                 step = self._op.send(value)
             else:
                 step = self._op.throw(error)

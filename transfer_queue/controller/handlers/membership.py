@@ -1,190 +1,219 @@
-"""The controller's dealings with units: which are alive, and what each is told to free."""
+"""The controller's dealings with units: which are alive, and what each is told to free.
+
+A unit sends a heartbeat, and waits for the reply before it sends the next. The controller holds that reply back for up
+to half a second, and sends it at once if there is something to free. So the next heartbeat confirms the last reply.
+
+Only the controller frees an extent. It does so once no cell refers to the extent and no client has a hold on it.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from transfer_queue.controller.parked import Wait
-from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state import topics
+from transfer_queue.controller.state.apply import record
 from transfer_queue.controller.state.extents import Unit
-from transfer_queue.controller.state.state import SPACE, UNITS, State
+from transfer_queue.controller.state.state import State
 from transfer_queue.errors import InvalidRequest, UnitUnavailable, some
 from transfer_queue.protocol import messages as m
 
-HEARTBEAT = 0.5
-SILENT_AFTER = 3.0
-# A unit whose stream ends while it is in good health has died; any other may only be cut off.
-DEAD_AFTER = 3.0
-# Orders wait this long, so that on a busy host the caller's reply doesn't queue behind the units' work.
-_ORDERS_DELAY = 0.002
+_HEARTBEAT_SECONDS = 0.5
+# A silent unit is passed over, but keeps its rows until `unit_lost_after`: it may only be stopped or cut off.
+_SILENT_AFTER = 3.0
+# A unit whose stream ends while it is in good health has died, unless it connects again within this long.
+_DEAD_AFTER = 3.0
+# Replies wait this long, so that on a busy host the caller's answer doesn't queue behind the units' work.
+_REPLY_DELAY = 0.002
 
 
 @dataclass
-class Link:
+class UnitHealth:
     """What is known of a unit since this controller started."""
 
-    heard: float
-    report: m.Heartbeat | None = None
-    told: m.UnitLimits | None = None  # the limits that the unit last heard of
+    heard_at: float
     alive: bool = True
-    died: float = math.inf
-    orders: m.HeartbeatReply | None = None  # being gathered, while the unit waits for them
-    freeing: list[int] = field(default_factory=list)
+    disconnected_at: float = math.inf
+    heartbeat: m.Heartbeat | None = None  # its last
+    reply: m.HeartbeatReply | None = None  # being gathered, while the unit waits for it
+    told_limits: m.UnitLimits | None = None
+    told_to_free: list[int] = field(default_factory=list)  # in the last reply
 
 
 class Membership:
-    def __init__(self, store: State, settings: ControllerSettings, log: Callable[[str], None]) -> None:
-        self._store = store
-        self._catalog = store.catalog
-        self._settings = settings
+    def __init__(self, state: State, unit_lost_after: float, log: Callable[[str], None]) -> None:
+        self._state = state
+        self._catalog = state.catalog
+        self._unit_lost_after = unit_lost_after
         self._log = log
-        self._unit_id_of = {unit.info.endpoint.token: unit_id for unit_id, unit in self._catalog.units.items()}
-        self.links = {unit_id: Link(store.now) for unit_id in self._catalog.units}
-        self.holds: dict[tuple[int, int], set[int]] = {}  # by client and number: extent keys kept from being freed
+        self._id_of_token = {unit.info.endpoint.token: unit.unit_id for unit in self._catalog.units.values()}
+        self._holds: dict[tuple[int, int], set[int]] = {}  # extent keys, by client and the number that it chose
+        self.health = {unit_id: UnitHealth(state.now) for unit_id in self._catalog.units}
         self.roster_changed = False
-        self.orders_due = math.inf
+        self.replies_due = math.inf
 
     def roster(self) -> m.Roster:
-        units = self._catalog.units.items()
-        return m.Roster([m.UnitEntry(n, unit.info.endpoint, self.links[n].alive, unit.draining) for n, unit in units])
+        """What every client is told of the units."""
+        entries = []
+        for unit_id, unit in self._catalog.units.items():
+            entries.append(m.UnitEntry(unit_id, unit.info.endpoint, self.health[unit_id].alive, unit.draining))
+        return m.Roster(entries)
 
     def usable(self) -> list[Unit]:
-        return [
-            unit for unit_id, unit in self._catalog.units.items() if self.links[unit_id].alive and not unit.draining
-        ]
+        """The units that take new extents."""
+        return [unit for unit in self._catalog.units.values() if self.health[unit.unit_id].alive and not unit.draining]
 
-    def last_report(self, unit: Unit) -> m.Heartbeat:
-        return self.links[unit.unit_id].report or m.Heartbeat(unit.info)
+    def last_heartbeat(self, unit: Unit) -> m.Heartbeat:
+        return self.health[unit.unit_id].heartbeat or m.Heartbeat(unit.info)
 
     def await_units(self, request: m.AwaitUnits) -> Wait | None:
         serving = {unit.name for unit in self.usable()}
-        if missing := [name for name in request.names if name not in serving]:
-            return Wait([UNITS], f"{some(missing)} did not start", UnitUnavailable)
-        return None if serving else Wait([UNITS], "no storage unit is serving", UnitUnavailable)
+        missing = [name for name in request.names if name not in serving]
+        if missing:
+            return Wait([topics.UNITS], f"{some(missing)} did not start", UnitUnavailable)
+        if not serving:
+            return Wait([topics.UNITS], "no storage unit is serving", UnitUnavailable)
+        return None
 
     # Heartbeats
 
-    def is_stale(self, report: m.Heartbeat) -> bool:
+    def must_start_over(self, heartbeat: m.Heartbeat) -> bool:
         """Whether the unit has been given up for lost, and still holds extents from before that."""
-        known = report.info.endpoint.token in self._unit_id_of
-        return not known and bool(report.unconfirmed or report.used or report.spilled)
+        is_known = heartbeat.info.endpoint.token in self._id_of_token
+        return not is_known and bool(heartbeat.unconfirmed or heartbeat.used or heartbeat.spilled)
 
-    def on_report(self, report: m.Heartbeat) -> list[m.ExtentCopy]:
-        """Returns the extents that the unit holds and that no commit has named. It gets its orders by `due_orders`."""
-        now = self._store.now
-        token = report.info.endpoint.token
-        if token not in self._unit_id_of:
-            self._admit(report.info)
-        unit_id = self._unit_id_of[token]
-        unit = self._catalog.units[unit_id]
-        link = self.links[unit_id]
-        unit.doomed.difference_update(link.freeing)  # a report confirms the last orders
-        link.freeing = []
-        link.heard = now
-        link.died = math.inf
-        link.report = report
-        link.orders = m.HeartbeatReply()
-        self._set_alive(unit_id, True, "answers again")
-        self._store.events.update((SPACE, UNITS))
+    def on_heartbeat(self, heartbeat: m.Heartbeat) -> list[m.ExtentCopy]:
+        """Returns the extents that the unit holds and that no commit has named."""
+        token = heartbeat.info.endpoint.token
+        if token not in self._id_of_token:
+            self._admit(heartbeat.info)
+        unit = self._catalog.units[self._id_of_token[token]]
+        health = self.health[unit.unit_id]
+        unit.to_free.difference_update(health.told_to_free)
+        health.told_to_free = []
+        health.heard_at = self._state.now
+        health.disconnected_at = math.inf
+        health.heartbeat = heartbeat
+        health.reply = m.HeartbeatReply()
+        self._set_alive(unit.unit_id, True, "answers again")
+        self._state.announced.update((topics.ROOM, topics.UNITS))
+        return self._sort_unconfirmed(unit, heartbeat.unconfirmed, health.reply)
 
+    def _sort_unconfirmed(self, unit: Unit, extent_keys: list[int], reply: m.HeartbeatReply) -> list[m.ExtentCopy]:
+        """The unit can't know which of its new extents were committed, so it lists them until it is told."""
         uncommitted = []
-        for key in report.unconfirmed:
-            extent_id = self._catalog.id_of_key.get(key)
+        for extent_key in extent_keys:
+            extent_id = self._catalog.id_of_extent_key.get(extent_key)
             if extent_id is None:
-                if key not in unit.doomed:
-                    uncommitted.append((key, unit_id))
-            elif unit_id in self._catalog.extents[extent_id].stored.units:
-                link.orders.confirmed.append(key)
+                if extent_key not in unit.to_free:
+                    uncommitted.append((extent_key, unit.unit_id))
+            elif unit.unit_id in self._catalog.extents[extent_id].stored.units:
+                reply.confirmed.append(extent_key)
             else:
-                unit.doomed.add(key)  # its writer gave up on this unit, and committed another's copy
+                unit.to_free.add(extent_key)  # its writer gave up on this unit, and committed another's copy
         return uncommitted
 
+    def reply_soon(self) -> None:
+        self.replies_due = min(self.replies_due, self._state.now + _REPLY_DELAY)
+
+    def due_replies(self, limits: Mapping[int, m.UnitLimits]) -> Iterator[tuple[str, m.HeartbeatReply]]:
+        """Each with its unit's token."""
+        self.replies_due = math.inf
+        for unit_id, health in self.health.items():
+            reply = health.reply
+            if reply is None:
+                continue
+            unit = self._catalog.units[unit_id]
+            if unit.to_free:
+                reply.free = list(unit.to_free.difference(*self._holds.values()))
+            has_news = bool(reply.free) or limits[unit_id] != health.told_limits
+            due_at = health.heard_at + _HEARTBEAT_SECONDS
+            if not has_news and self._state.now < due_at:
+                self.replies_due = min(self.replies_due, due_at)
+                continue
+            reply.limits = limits[unit_id]
+            health.told_limits = reply.limits
+            health.told_to_free = reply.free
+            health.reply = None
+            yield unit.info.endpoint.token, reply
+
+    # Coming and going
+
     def on_disconnect(self, token: str) -> None:
-        if (unit_id := self._unit_id_of.get(token)) is None:
+        unit_id = self._id_of_token.get(token)
+        if unit_id is None:
             return
-        link = self.links[unit_id]
-        link.orders = None
-        link.freeing = []
-        if link.alive:
-            link.died = self._store.now
+        health = self.health[unit_id]
+        health.reply = None
+        health.told_to_free = []  # it may not have heard
+        if health.alive:
+            health.disconnected_at = self._state.now
         self._set_alive(unit_id, False, "has closed its connection")
 
-    def check_health(self, stalled: float) -> None:
-        """`stalled` is how long the controller itself was not listening."""
-        now = self._store.now
-        for unit_id, link in list(self.links.items()):
-            link.heard = min(now, link.heard + stalled)
-            link.died += stalled
-            if now - link.died > DEAD_AFTER or now - link.heard > self._settings.unit_lost_after:
+    def check_health(self, deaf_for: float) -> None:
+        """`deaf_for` is how long the controller itself was not listening, which no unit is blamed for."""
+        now = self._state.now
+        for unit_id, health in list(self.health.items()):
+            health.heard_at = min(now, health.heard_at + deaf_for)
+            health.disconnected_at += deaf_for
+            silence = now - health.heard_at
+            if now - health.disconnected_at > _DEAD_AFTER or silence > self._unit_lost_after:
                 self.remove(self._catalog.units[unit_id], "has been given up", for_good=False)
-            elif now - link.heard > SILENT_AFTER:
+            elif silence > _SILENT_AFTER:
                 self._set_alive(unit_id, False, "is silent")
+
+    def remove(self, unit: Unit, reason: str, for_good: bool) -> None:
+        lost_before = self._state.lost_rows
+        record(self._state, ch.RemoveUnit(unit.unit_id, for_good))
+        del self.health[unit.unit_id]
+        del self._id_of_token[unit.info.endpoint.token]
+        self.roster_changed = True
+        self._log(f"{unit.info.endpoint!r} {reason}; {self._state.lost_rows - lost_before:,} rows were lost")
 
     def _admit(self, info: m.UnitInfo) -> None:
         if info.endpoint.token in self._catalog.retired:
             raise InvalidRequest(f"{info.endpoint!r} has been drained or replaced")
-        if old := self._catalog.unit_named(info.endpoint.name):
-            if self.links[old.unit_id].alive and self.links[old.unit_id].report:
-                raise InvalidRequest(f"there is a unit named {old.name!r} already")
-            self.remove(old, "has been replaced", for_good=True)
-        unit_id = self._unit_id_of[info.endpoint.token] = self._catalog.next_unit
-        self._store.record(ch.AddUnit(info))
-        self.links[unit_id] = Link(self._store.now)
+        namesake = self._catalog.unit_named(info.endpoint.name)
+        if namesake is not None:
+            health = self.health[namesake.unit_id]
+            if health.alive and health.heartbeat:
+                raise InvalidRequest(f"there is a unit named {namesake.name!r} already")
+            self.remove(namesake, "has been replaced", for_good=True)
+        unit_id = self._catalog.next_unit
+        record(self._state, ch.AddUnit(info))
+        self._id_of_token[info.endpoint.token] = unit_id
+        self.health[unit_id] = UnitHealth(self._state.now)
         self.roster_changed = True
         self._log(f"{info.endpoint!r} joined")
 
-    def remove(self, unit: Unit, reason: str, for_good: bool) -> None:
-        lost_before = self._store.lost_rows
-        self._store.record(ch.RemoveUnit(unit.unit_id, for_good))
-        del self.links[unit.unit_id]
-        del self._unit_id_of[unit.info.endpoint.token]
-        self.roster_changed = True
-        self._log(f"{unit.info.endpoint!r} {reason}; {self._store.lost_rows - lost_before:,} rows were lost")
-
     def _set_alive(self, unit_id: int, alive: bool, reason: str) -> None:
-        link = self.links[unit_id]
-        if link.alive != alive:
-            link.alive = alive
+        health = self.health[unit_id]
+        if health.alive != alive:
+            health.alive = alive
             self.roster_changed = True
             self._log(f"{self._catalog.units[unit_id].info.endpoint!r} {reason}")
 
-    # Holds
+    # Holds. A checkpoint's save, or a get that keeps being outrun, holds extents so that they are not freed.
 
-    def release_hold(self, client: int, number: int, keys: list[int] | None) -> None:
+    def hold(self, client: int, number: int, extent_keys: Iterable[int]) -> None:
+        self._holds[client, number] = set(extent_keys)
+
+    def release_hold(self, client: int, number: int, extent_keys: list[int] | None) -> None:
         """Releases these extents of the hold, or all of them."""
-        if (client, number) not in self.holds:
+        if (client, number) not in self._holds:
             return
-        if keys is None:
-            del self.holds[client, number]
+        if extent_keys is None:
+            del self._holds[client, number]
         else:
-            self.holds[client, number].difference_update(keys)
-        self._store.events.add(UNITS)
+            self._holds[client, number].difference_update(extent_keys)
+        self._state.announced.add(topics.UNITS)
 
     def forget_client(self, client: int) -> None:
-        for holder, number in list(self.holds):
+        for holder, number in list(self._holds):
             if holder == client:
                 self.release_hold(client, number, None)
 
-    # Orders
-
-    def send_orders_soon(self) -> None:
-        self.orders_due = min(self.orders_due, self._store.now + _ORDERS_DELAY)
-
-    def due_orders(self, limits: Mapping[int, m.UnitLimits]) -> Iterator[tuple[str, m.HeartbeatReply]]:
-        """Orders go out when there is something to free or a limit changes, and otherwise once a heartbeat."""
-        self.orders_due = math.inf
-        for unit_id, link in self.links.items():
-            orders = link.orders
-            if orders is None:
-                continue
-            unit = self._catalog.units[unit_id]
-            orders.free = list(unit.doomed.difference(*self.holds.values())) if unit.doomed else []
-            next_heartbeat = link.heard + HEARTBEAT
-            if orders.free or limits[unit_id] != link.told or self._store.now >= next_heartbeat:
-                orders.limits = link.told = limits[unit_id]
-                link.freeing = orders.free
-                link.orders = None
-                yield unit.info.endpoint.token, orders
-            else:
-                self.orders_due = min(self.orders_due, next_heartbeat)
+    def keeps_held_extents(self, unit: Unit) -> bool:
+        """Whether the unit has dead extents that somebody is still reading."""
+        return not all(map(unit.to_free.isdisjoint, self._holds.values()))

@@ -5,6 +5,7 @@ when it first appears and whenever a take names its index. The rest of the state
 """
 
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,12 +53,14 @@ def restored(saved: SamplerSnapshot) -> Any:
 
 
 def _dicts_of_batches(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, dict[Any, Any]]]:
+    """Each rank's dict in a sampler's state, with the keys that lead to it."""
     if len(path) == _DEPTH_OF_BATCHES:
         if type(value) is dict:
             yield path, value
     elif isinstance(value, dict):
         for key, inner in value.items():
-            if isinstance(inner, dict) and type(key) in (str, int) and (path or key == "_states"):
+            is_within_states = bool(path) or key == "_states"
+            if is_within_states and isinstance(inner, dict) and type(key) in (str, int):
                 yield from _dicts_of_batches(inner, (*path, key))
 
 
@@ -70,6 +73,15 @@ def _emptied(value: dict[Any, Any], path: _Path) -> dict[Any, Any]:
     return trimmed
 
 
+def _new_and_gone(saved: dict[int, bytes], batches: dict[Any, Any]) -> tuple[list[Any], set[int]]:
+    """A dict keeps the order in which its keys came, so usually only its last few need be looked at."""
+    new = list(itertools.takewhile(lambda index: index not in saved, reversed(batches)))
+    new.reverse()
+    if len(saved) + len(new) == len(batches):
+        return new, set()
+    return [index for index in batches if index not in saved], saved.keys() - batches.keys()
+
+
 def _is_index(key: Any) -> bool:
     return type(key) is int and abs(key) < 1 << 63
 
@@ -79,18 +91,10 @@ def _edits(saved: dict[int, bytes], batches: dict[Any, Any], batch_index: Any) -
 
     Gives None itself if the dict's keys are not batch indexes after all.
     """
-    new = []
-    for index in reversed(batches):  # a dict keeps the order in which its keys came
-        if index in saved:
-            break
-        new.append(index)
-    new.reverse()
-    edits: dict[int, bytes | None] = {}
-    if len(saved) + len(new) != len(batches):
-        edits = dict.fromkeys(saved.keys() - batches.keys())
-        new = [index for index in batches if index not in saved]
+    new, gone = _new_and_gone(saved, batches)
     if not all(map(_is_index, new)):
         return None
+    edits: dict[int, bytes | None] = dict.fromkeys(gone)
     if _is_index(batch_index) and batch_index in saved and batch_index in batches:
         new.append(batch_index)
     for index in new:

@@ -1,4 +1,8 @@
-"""The deployment's samplers, and calls into those that users wrote."""
+"""The deployment's samplers, and calls into those that users wrote.
+
+A built-in sampler only describes a picker, which a ready set keeps up to date. A user's sampler is called with the
+list of all ready rows, and its state is saved after every call.
+"""
 
 import contextlib
 import copy
@@ -13,6 +17,7 @@ import numpy as np
 from transfer_queue.controller.handlers import sampler_state
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state.apply import record
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.ready import TakeSpec
 from transfer_queue.controller.state.state import State
@@ -27,7 +32,9 @@ from transfer_queue.sampler.builtin import BuiltinSampler, GRPOGroupNSampler
 
 def as_builtin(sampler: BaseSampler) -> BuiltinSampler | None:
     """A subclass with its own `sample` is a user's sampler."""
-    return sampler if isinstance(sampler, BuiltinSampler) and type(sampler).sample is BuiltinSampler.sample else None
+    if isinstance(sampler, BuiltinSampler) and type(sampler).sample is BuiltinSampler.sample:
+        return sampler
+    return None
 
 
 class PartitionView:
@@ -71,13 +78,13 @@ class PartitionView:
 
 
 class Samplers:
-    def __init__(self, store: State, settings: ControllerSettings) -> None:
-        self._store = store
-        self._by_task: dict[str | None, BaseSampler] = {None: settings.sampler}
+    def __init__(self, state: State, settings: ControllerSettings) -> None:
+        self._state = state
+        self._by_task: dict[str | None, BaseSampler] = {None: settings.sampler}  # None stands for any other task
         self._by_task.update(settings.samplers.items())
-        self._custom = {task: sampler for task, sampler in self._by_task.items() if not as_builtin(sampler)}
-        self._initial = {}
-        for task, sampler in self._custom.items():
+        self._users_own = {task: sampler for task, sampler in self._by_task.items() if not as_builtin(sampler)}
+        self._initial: dict[str | None, SamplerSnapshot] = {}
+        for task, sampler in self._users_own.items():
             sampler.__dict__.setdefault("_states", {})  # a subclass may skip `super().__init__()`
             with _user_code(sampler):
                 self._initial[task] = SamplerSnapshot(task, cloudpickle.dumps(sampler.save_checkpoint()))
@@ -87,7 +94,7 @@ class Samplers:
             if isinstance(sampler, GRPOGroupNSampler) and sampler.group_by is None
         }
         self._unannounced: set[Hashable] = set()
-        self.adopt(store.samplers)
+        self.adopt(state.samplers)
 
     def for_task(self, task: str) -> BaseSampler:
         return self._by_task.get(task, self._by_task[None])
@@ -96,22 +103,22 @@ class Samplers:
         """The least number that is a multiple of each size of group into which these rows divide."""
         return math.lcm(*(size for size in self._group_sizes if rows % size == 0))
 
-    def has_cached_result(self, want: TakeSpec) -> bool:
-        with _user_code(want.sampler):
-            return bool(want.sampler.has_cached_result(want.partition, want.task, want.config or None))
+    def has_cached_result(self, spec: TakeSpec) -> bool:
+        with _user_code(spec.sampler):
+            return bool(spec.sampler.has_cached_result(spec.partition, spec.task, spec.config or None))
 
-    def sample(self, want: TakeSpec, partition: Partition, ready: Ints, count: int) -> tuple[Ints, Ints]:
+    def sample(self, spec: TakeSpec, partition: Partition, ready: Ints, count: int) -> tuple[Ints, Ints]:
         """The slots to hand out, and those to mark consumed."""
-        view = PartitionView(partition, want.task)
-        with _user_code(want.sampler):
-            keywords = {"partition": view, **want.config}
-            given, consumed = want.sampler.sample(partition.ids[ready].tolist(), count, **keywords)
+        view = PartitionView(partition, spec.task)
+        with _user_code(spec.sampler):
+            keywords = {"partition": view, **spec.config}
+            given, consumed = spec.sampler.sample(partition.ids[ready].tolist(), count, **keywords)
             ids = np.array([*map(operator.index, given), *map(operator.index, consumed)], np.int64)
         slots, found = partition.find(ids)
         if not found.all():
             missing = some(ids[~found].tolist())
-            raise SamplerError(f"{type(want.sampler).__name__} chose rows that {partition.name!r} lacks: {missing}")
-        self._record_states(want.config.get("batch_index"))
+            raise SamplerError(f"{type(spec.sampler).__name__} chose rows that {partition.name!r} lacks: {missing}")
+        self._record_states(spec.config.get("batch_index"))
         if view.new_tags:
             self._store_tags(partition.name, view.new_tags)
         return slots[: len(given)], slots[len(given) :]
@@ -119,39 +126,41 @@ class Samplers:
     def _store_tags(self, partition: str, tags: dict[int, m.Tag]) -> None:
         """Waiters hear of these tags only at the next housekeeping, or a sampler could wake itself for ever."""
         ids = np.array(list(tags), np.int64).tobytes()
-        earlier_events = self._store.events
-        self._store.events = self._unannounced
-        self._store.record(ch.SetTags(partition, ids, list(tags.values())))
-        self._store.events = earlier_events
+        announced_so_far = self._state.announced
+        self._state.announced = self._unannounced
+        record(self._state, ch.SetTags(partition, ids, list(tags.values())))
+        self._state.announced = announced_so_far
 
     def announce_tags(self) -> None:
-        self._store.events |= self._unannounced
+        self._state.announced |= self._unannounced
         self._unannounced = set()
 
     def forget(self, partition: str) -> None:
-        for sampler in self._custom.values():
+        for sampler in self._users_own.values():
             with _user_code(sampler):
                 sampler.clear_cache(partition)
         self._record_states(None)
 
     def adopt(self, saved: Mapping[str | None, SamplerSnapshot]) -> None:
-        for task, sampler in self._custom.items():
+        """Sets the users' samplers to saved states, or to those that they started with."""
+        for task, sampler in self._users_own.items():
             with _user_code(sampler):
-                state = sampler_state.restored(saved.get(task, self._initial[task]))
-                if state is not None:
-                    sampler.load_checkpoint(state)
+                restored = sampler_state.restored(saved.get(task, self._initial[task]))
+                if restored is not None:
+                    sampler.load_checkpoint(restored)
 
     def _record_states(self, batch_index: Any) -> None:
-        for task, sampler in self._custom.items():
-            saved = self._store.samplers.get(task) or SamplerSnapshot(task, b"")
+        for task, sampler in self._users_own.items():
+            saved = self._state.samplers.get(task) or SamplerSnapshot(task, b"")
             with _user_code(sampler):
                 change = sampler_state.changes_since(saved, sampler.save_checkpoint(), batch_index)
             if change:
-                self._store.record(change)
+                record(self._state, change)
 
 
 @contextlib.contextmanager
 def _user_code(sampler: BaseSampler) -> Iterator[None]:
+    """Whatever it raises fails only the call that it was run for."""
     try:
         yield
     except (Exception, SystemExit) as error:

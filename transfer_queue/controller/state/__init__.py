@@ -1,1 +1,1 @@
-"""What the controller knows. It changes only by the records in `changes`, which the journal keeps."""
+"""What the controller knows. `state` holds it, `changes` lists the ways it can change, and `apply` makes them."""

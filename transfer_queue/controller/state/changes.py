@@ -1,71 +1,31 @@
-"""What the journal records. A change holds a decision, so that applying it again needs no sampler or clock."""
+"""The ways in which the state can change. The journal is a list of these.
+
+A change holds a decision that has been made, so applying it again after a restart needs no sampler and no clock.
+Some requests, such as `Seal`, already say exactly what to do, and are recorded as they are. Rows are named by `ids`,
+which are int64 values as bytes.
+"""
 
 from typing import Literal
 
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.messages import Message, Part
 
+# Rows
+
 
 class Drop(Message):
+    """Clears rows."""
+
     partition: str
     ids: bytes
 
 
-class Mark(Message):
-    """Sets a task's state on rows."""
+class SetTags(Message):
+    """Replaces rows' tags."""
 
     partition: str
-    task: str
     ids: bytes
-    state: int
-
-
-GrantKind = Literal["lease", "step", "receipt"]
-
-
-class Grant(Message):
-    """Hands rows to a client until it settles them. `grants.py` describes the kinds."""
-
-    kind: GrantKind
-    client: int
-    partition: str
-    task: str
-    ids: bytes
-    since: float
-    max_attempts: int = 0  # of a lease
-    batch: tuple[int, int] | None = None  # the rank and batch index that a lease's rows are kept for if it fails
-    fields: list[str] = []  # that the taker asked for
-
-
-class Read(Message):
-    receipt: int
-    ids: bytes
-    fields: list[str]
-
-
-class RememberBatch(Message):
-    partition: str
-    task: str
-    rank: int
-    batch: int
-    ids: bytes
-
-
-class ReturnBatch(Message):
-    """The rank can't have this batch. The rows that are kept for it are chosen anew once the rank moves on."""
-
-    partition: str
-    task: str
-    rank: int
-    batch: int
-
-
-class ForgetBatch(Message):
-    partition: str
-    task: str
-    rank: int
-    batch: int
-    refuse_from_now: bool  # else asking for it again chooses new rows
+    tags: list[m.Tag]
 
 
 class StartGroup(Message):
@@ -75,14 +35,88 @@ class StartGroup(Message):
     size: int
 
 
-class SetTags(Message):
+# Handing rows out
+
+GrantKind = Literal["outright", "lease", "step", "receipt"]
+
+
+class Grant(Message):
+    """Hands rows to a client. `apply/grants.py` says how each kind is settled."""
+
+    kind: GrantKind
+    client: int
+    partition: str
+    task: str
+    ids: bytes
+    since: float
+    fields: list[str]  # that the taker asked for
+    max_attempts: int = 0  # of a lease
+    batch: tuple[int, int] | None = None  # the rank and batch index that a lease's rows are kept for if it fails
+
+
+class NoteRead(Message):
+    """These fields of some of a receipt's rows have been read."""
+
+    receipt: int
+    ids: bytes
+    fields: list[str]
+
+
+class Mark(Message):
+    """Puts rows into one of a task's states, without handing them to anybody."""
+
+    partition: str
+    task: str
+    ids: bytes
+    state: int
+
+
+class RememberBatch(Message):
+    """These rows are the rank's batch, if it asks for that index again."""
+
+    partition: str
+    task: str
+    rank: int
+    index: int
+    ids: bytes
+
+
+class ReturnBatch(Message):
+    """The rank can't have this batch. The rows that are kept for it are chosen anew once the rank moves on."""
+
+    partition: str
+    task: str
+    rank: int
+    index: int
+
+
+class ForgetBatch(Message):
+    partition: str
+    task: str
+    rank: int
+    index: int
+    refuse_from_now: bool  # otherwise, asking for it again chooses new rows
+
+
+class StartPlan(Message):
+    """Begins a loader's plan, in place of any that the task has over the same sources."""
+
+    id: int
+    spec: m.PlanSpec
+    step: int  # the next to be dealt
+    past: list[tuple[str, bytes]] = []  # the steps before it, for a loader that cycles or goes back
+
+
+class Deal(Message):
+    """Adds a step to a plan, and keeps its rows for the plan's ranks."""
+
+    task: str
     partition: str
     ids: bytes
-    tags: list[m.Tag]
 
 
 class SamplerState(Message):
-    """What has changed in a `SamplerSnapshot`."""
+    """What has changed in the `SamplerSnapshot` of a user's sampler."""
 
     task: str | None
     state: bytes | None = None
@@ -90,17 +124,7 @@ class SamplerState(Message):
     dropped_ranks: list[str] = []
 
 
-class StartPlan(Message):
-    id: int
-    sharding: m.PlanSpec
-    step: int  # the next to be dealt
-    past: list[tuple[str, bytes]] = []  # the steps before it, for a loader that cycles or goes back
-
-
-class Deal(Message):
-    task: str
-    partition: str
-    ids: bytes
+# The deployment
 
 
 class AddUnit(Message):
@@ -109,40 +133,64 @@ class AddUnit(Message):
 
 class RemoveUnit(Message):
     unit_id: int
-    for_good: bool
+    for_good: bool  # it was drained or replaced, so nobody expects it back
 
 
-class Load(Message):
-    restore: m.LoadSnapshot
+class LoadCheckpoint(Message):
+    request: m.LoadSnapshot
     epoch: int
 
 
 class OpenSession(Message):
     client: int
-    floor: int
+    first_extent_number: int
 
 
 class EndSession(Message):
     client: int
-    forget: bool
+    forget: bool  # otherwise its outcomes are kept, in case it was only cut off
 
 
 Change = (
-    m.Commit | m.ClearPartition | m.Settle | m.Reset | m.Seal | m.Configure | m.Moved | m.Drain | Drop | Mark | Grant
-    | Read | RememberBatch | ReturnBatch | ForgetBatch | StartGroup | SetTags | SamplerState | StartPlan | Deal
-    | AddUnit | RemoveUnit | Load | OpenSession | EndSession
-)  # fmt: skip
+    m.Commit
+    | m.ClearPartition
+    | m.Seal
+    | m.Configure
+    | m.Settle
+    | m.Reset
+    | m.Moved
+    | m.Drain
+    | Drop
+    | SetTags
+    | StartGroup
+    | Grant
+    | NoteRead
+    | Mark
+    | RememberBatch
+    | ReturnBatch
+    | ForgetBatch
+    | StartPlan
+    | Deal
+    | SamplerState
+    | AddUnit
+    | RemoveUnit
+    | LoadCheckpoint
+    | OpenSession
+    | EndSession
+)
+
+Undo = Mark | m.Settle
 
 
 class Outcome(Part):
-    """The answer to a call that changed something, kept until the client has it."""
+    """The answer to a call that changed something. It is kept until the client has it, so a repeat changes nothing."""
 
     answer: bytes
-    undo: Mark | m.Settle | None = None
+    undo: Undo | None = None  # for a take: how to get the rows back if the client gives the call up
 
 
 class Entry(Part):
-    """One step of the controller: all of it is replayed, or none."""
+    """One step of the controller, in the journal. All of it is replayed, or none."""
 
     time: float
     changes: list[Change]

@@ -1,4 +1,8 @@
-"""Which rows a take could be given."""
+"""Which rows a take could be given.
+
+A row is ready for a take if the task has not had it, it has the take's fields, and its tag matches the take's `where`.
+Takes that agree on those share a ready set, whose picker chooses a batch without looking at the other rows.
+"""
 
 import random
 from collections.abc import Hashable
@@ -27,6 +31,8 @@ _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 @dataclass(slots=True)
 class TakeSpec:
+    """What a take asks for, with its task's sampler."""
+
     partition: str
     task: str
     fields: tuple[str, ...]
@@ -40,36 +46,42 @@ class TakeSpec:
 
     @property
     def identity(self) -> Hashable:
-        return self.task, self.fields, encode(self.where) if self.where else None, self.takes_dealt
+        """The same for takes that can share a ready set."""
+        return self.task, self.fields, encode(self.where or None), self.takes_dealt
 
 
 class ReadySet:
-    def __init__(self, partition: Partition, want: TakeSpec) -> None:
+    def __init__(self, partition: Partition, spec: TakeSpec) -> None:
         self._partition = partition
-        self._task = partition.task(want.task)
-        self._fields = want.fields
-        self._highest_untaken = DEALT if want.takes_dealt else FRESH
-        self._builtin = want.builtin
-        self._matches = compile_where(want.where) if want.where else None
-        self._out_of_bounds = [compile_where(where) for where in _opposite_bounds(want.where or {})]
-        self._position: int | None = None
+        self._task = partition.task(spec.task)
+        self._fields = spec.fields
+        self._highest_untaken = FRESH
+        if spec.takes_dealt:
+            self._highest_untaken = DEALT
+        self._builtin = spec.builtin
+        self._matches = None
+        if spec.where:
+            self._matches = compile_where(spec.where)
+        self._out_of_bounds = [compile_where(where) for where in _opposite_bounds(spec.where or {})]
+        self._position: int | None = None  # in the partition's log of changes
         self._unfinished_slot: int | None = None
         self.picker = self._new_picker()
 
     @classmethod
-    def of(cls, partition: Partition, want: TakeSpec) -> "ReadySet":
-        """The partition's set for this want, brought up to date."""
-        identity = want.identity
+    def of(cls, partition: Partition, spec: TakeSpec) -> "ReadySet":
+        """The partition's set for this take, brought up to date."""
+        identity = spec.identity
         recent = partition.recent_ready_sets
         self: ReadySet | None = recent.get(identity)
         if self is not None:
             recent.move_to_end(identity)
             self._refresh()
             return self
-        self = partition.ready_sets.get(identity) or cls(partition, want)
+        self = partition.ready_sets.get(identity) or cls(partition, spec)
         self._refresh()
         partition.ready_sets[identity] = recent[identity] = self
-        while len(recent) > max(_FEWEST_SETS_KEPT, _BYTES_OF_SETS_KEPT // (self.nbytes + _SET_OVERHEAD)):
+        sets_that_fit = _BYTES_OF_SETS_KEPT // (self.nbytes + _SET_OVERHEAD)
+        while len(recent) > max(_FEWEST_SETS_KEPT, sets_that_fit):
             recent.popitem(last=False)
         return self
 
@@ -79,9 +91,11 @@ class ReadySet:
 
     @property
     def mask(self) -> Bools:
+        """For every slot, whether its row is ready."""
         return grown(self.picker.ready.mask, self._partition.size)[: self._partition.size]
 
     def untaken(self, slots: Ints | slice) -> Bools:
+        """Which of these rows the task could still be given, whatever fields they have."""
         partition = self._partition
         return (self._task.state[slots] <= self._highest_untaken) & partition.alive[slots] & ~partition.lost[slots]
 
@@ -126,11 +140,11 @@ class ReadySet:
 
     def _refresh(self) -> None:
         partition = self._partition
-        if self._position == partition.log_position:
+        if self._position == partition.log.position:
             return
-        slots = partition.changed_since(self._position)
+        slots = partition.log.since(self._position, partition.size)
         self.picker.update(slots, self._evaluate(slots))
-        self._position = partition.log_position
+        self._position = partition.log.position
         if self._unfinished_slot is not None and self._may_settle(self._unfinished_slot, slots):
             self._unfinished_slot = None
 
@@ -153,7 +167,8 @@ class ReadySet:
         self._refresh()
         slots = np.arange(self._partition.size)
         ready = self._evaluate(slots)
-        assert (self.mask == ready).all() and self.picker.ready.count == ready.sum()
+        assert (self.mask == ready).all()
+        assert self.picker.ready.count == ready.sum()
         rebuilt = self._new_picker()
         rebuilt.update(slots, ready)
         assert rebuilt.available == self.picker.available

@@ -22,8 +22,10 @@ class SlotTable:
     """
 
     def __init__(self, dtype: DTypeLike, width: int | None = None) -> None:
-        shape = (1,) if width is None else (1, width)
-        self._values: NDArray[Any] = np.zeros(shape, dtype)
+        """With a width, each value is a cell of that many numbers."""
+        self._values: NDArray[Any] = np.zeros(1, dtype)
+        if width is not None:
+            self._values = np.zeros((1, width), dtype)
         self._listed: Ints | None = None  # ascending; None while the table is indexed by slot
 
     @property
@@ -51,7 +53,7 @@ class SlotTable:
                 return self._values[slots]
             return self._spread(slots.start or 0, slots.stop)
         if self._listed is None:
-            return self._values.take(slots, axis=0, mode="clip")
+            return self._values.take(slots, axis=0, mode="clip")  # a slot past the end reads the final zero
         positions, found = c.find(self._listed, slots)
         positions[~found] = len(self._listed)
         return self._values.take(positions, axis=0)
@@ -90,7 +92,9 @@ class SlotTable:
             slots = _is_set(self._values[first:end]).nonzero()[0] + first
             return slots, self._values.take(slots, axis=0)
         start = int(self._listed.searchsorted(first))
-        stop = len(self._listed) if end is None else int(self._listed.searchsorted(end))
+        stop = len(self._listed)
+        if end is not None:
+            stop = int(self._listed.searchsorted(end))
         return self._listed[start:stop].copy(), self._values[start:stop].copy()
 
     def renumber(self, kept: Ints) -> None:
@@ -105,6 +109,7 @@ class SlotTable:
         return np.zeros((length, *self._values.shape[1:]), self._values.dtype)
 
     def _spread(self, first: int, end: int) -> NDArray[Any]:
+        """A new array with a value for every slot in the range."""
         spread = self._zeros(end - first)
         if self._listed is None:
             held = self._values[first:end]
@@ -115,6 +120,7 @@ class SlotTable:
         return spread
 
     def _make_room(self, end: int, incoming: int) -> None:
+        """For values that lie past the array's end: grows the array, or changes to a list of slots."""
         if _fills(int(np.count_nonzero(_is_set(self._values))) + incoming, end):
             self._values = c.grown(self._values, end + 1)
         else:
@@ -124,7 +130,8 @@ class SlotTable:
 
     def _set_listed(self, slots: Ints, values: Any) -> None:
         assert self._listed is not None
-        new = np.unique(slots[~c.find(self._listed, slots)[1]])
+        _, is_listed = c.find(self._listed, slots)
+        new = np.unique(slots[~is_listed])
         if len(new):
             places = self._listed.searchsorted(new)
             self._listed = np.insert(self._listed, places, new)
@@ -138,9 +145,12 @@ class SlotTable:
 
 
 def _fills(values: int, slots: int) -> bool:
+    """Whether this many values are worth an array of this many slots."""
     return slots <= max(_ALWAYS_PLAIN, values * _SLOTS_PER_VALUE)
 
 
 def _is_set(values: NDArray[Any]) -> Bools:
-    marks = values if values.ndim == 1 else values[:, KIND]
-    return marks != 0  # type: ignore[no-any-return]
+    if values.ndim > 1:
+        values = values[:, KIND]  # a cell's other numbers may well be zero
+    is_set: Bools = values != 0
+    return is_set

@@ -1,4 +1,4 @@
-"""What one task has done with the rows of one partition."""
+"""What one task has done with the rows of one partition. docs/design.md draws the states and the ways between them."""
 
 import itertools
 from typing import Any
@@ -6,19 +6,21 @@ from typing import Any
 import numpy as np
 
 from transfer_queue.controller.state.tables import SlotTable
-from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import Bools, Ints
-from transfer_queue.protocol.snapshot import PackedTable, TaskSnapshot
 
-# The states of a row. Checkpoints store these numbers.
-FRESH = 0
-DEALT = 1  # kept for one rank
-TAKEN = 2  # consumed, but under a receipt: it is not cleared until it has been read
+# The states of a row, for one task. Checkpoints store these numbers.
+FRESH = 0  # any take may have it, once it has the fields
+DEALT = 1  # it is kept for a rank's batch or a loader's step, and nobody holds it yet
+TAKEN = 2  # a receipt holds it: it counts as consumed, but is not cleared until it has been read
 CONSUMED = 3
-SET_ASIDE = 4
-LEASED = 5
+SET_ASIDE = 4  # its leases have failed too often
+LEASED = 5  # a lease or a loader's step holds it
 
 BatchName = tuple[int, int]  # a rank, and a batch index
+
+# About how many bytes of the controller's memory each of these takes, beyond its tables.
+_TASK_OVERHEAD = 1000
+_BATCH_OVERHEAD = 400
 
 
 class RankBatches:
@@ -27,8 +29,8 @@ class RankBatches:
     def __init__(self) -> None:
         self.ids: dict[BatchName, bytes] = {}  # empty for a batch whose rows have gone to another
         self.returned: set[BatchName] = set()  # their lease failed, so their rows may be kept for a second try
-        self.forgotten: dict[int, int] = {}  # per rank, the last batch index dropped because its rows were cleared
-        # The way back from a row to its batch.
+        self.last_forgotten: dict[int, int] = {}  # by rank, the highest index dropped because its rows were cleared
+        # The way back from a row to its batch: each batch has a number, and each row holds its batch's.
         self.number_of_slot = SlotTable(np.int64)
         self._name_of_number: dict[int, BatchName] = {}
         self._number_of_name: dict[BatchName, int] = {}
@@ -43,86 +45,71 @@ class RankBatches:
         self._number_of_name[name] = number
 
     def forget(self, name: BatchName) -> None:
-        if self.ids.pop(name, None) is not None:
+        if name in self.ids:
+            del self.ids[name]
             del self._name_of_number[self._number_of_name.pop(name)]
             self.returned.discard(name)
 
+    def forget_as_cleared(self, name: BatchName) -> None:
+        """Asking for it again must still be an error, and not other rows. One number for each rank remembers that."""
+        rank, index = name
+        self.forget(name)
+        self.last_forgotten[rank] = max(index, self.last_forgotten.get(rank, -1))
+
     def was_given(self, name: BatchName) -> bool:
         rank, index = name
-        return name in self.ids or index <= self.forgotten.get(rank, -1)
+        return name in self.ids or index <= self.last_forgotten.get(rank, -1)
 
     def having(self, slots: Ints) -> list[BatchName]:
         """The batches that these rows belong to."""
         if not self.ids:
             return []
-        numbers = set(self.number_of_slot[slots].tolist())
-        return [self._name_of_number[number] for number in sorted(numbers) if number in self._name_of_number]
+        numbers = sorted(set(self.number_of_slot[slots].tolist()))
+        return [self._name_of_number[number] for number in numbers if number in self._name_of_number]
 
 
 class Task:
     def __init__(self) -> None:
         self.state = SlotTable(np.uint8)
         self.grant = SlotTable(np.int64)  # the id of the grant that holds a row that is LEASED or TAKEN
-        self.attempts = SlotTable(np.int32)
+        self.attempts = SlotTable(np.int32)  # how many of the row's leases have failed
         self.batches = RankBatches()
-        self.fields: list[str] = []
+        self.fields: list[str] = []  # those of its last take
         # Neither of these is saved.
-        self.last_want: Any = None  # for `why`
+        self.last_take: Any = None  # a `TakeSpec`, for `tqctl why`
         self.unconsumed_slot: int | None = None  # the last row that showed the task to be unfinished
-
-    @property
-    def tables(self) -> tuple[SlotTable, ...]:
-        return self.state, self.grant, self.attempts, self.batches.number_of_slot
 
     def consumed(self, slots: Ints | slice) -> Bools:
         state = self.state[slots]
-        return (state == CONSUMED) | (state == TAKEN)  # type: ignore[no-any-return]
+        is_consumed: Bools = (state == CONSUMED) | (state == TAKEN)
+        return is_consumed
 
-    def snapshot(self, live: Ints) -> TaskSnapshot:
-        batches = [(rank, index, ids) for (rank, index), ids in self.batches.ids.items()]
-        return TaskSnapshot(
-            state=_packed(self.state, live),
-            grant=_packed(self.grant, live),
-            attempts=_packed(self.attempts, live),
-            fields=self.fields,
-            batches=batches,
-            returned=sorted(self.batches.returned),
-            forgotten=self.batches.forgotten,
-        )
+    def slots_in(self, state: int) -> Ints:
+        """For any state but FRESH. Cleared rows are among them until the partition is compacted."""
+        slots, states = self.state.entries()
+        is_in_state: Bools = states == state
+        return slots[is_in_state]
 
-    @classmethod
-    def from_snapshot(cls, image: TaskSnapshot, ids: Ints) -> "Task":
-        """`ids` are those of the partition's rows. Raises ValueError if the image's parts don't agree."""
-        self = cls()
-        _fill(self.state, image.state, np.uint8, len(ids))
-        _fill(self.grant, image.grant, np.int64, len(ids))
-        _fill(self.attempts, image.attempts, np.int32, len(ids))
-        if self.state.entries()[1].max(initial=FRESH) > LEASED:
-            raise ValueError("a row is in an unknown state")
-        if not np.isin(self.state[self.grant.entries()[0]], (TAKEN, LEASED)).all():
-            raise ValueError("a row that is not held has a grant")
-        self.fields = image.fields
-        for rank, index, rows in image.batches:
-            slots, found = c.find(ids, c.ints(rows))
-            self.batches.remember((rank, index), rows, slots[found])
-        self.batches.returned = self.batches.ids.keys() & image.returned
-        self.batches.forgotten = image.forgotten
-        return self
+    def set_state(self, slots: Ints, state: int, grant_id: int) -> None:
+        """`grant_id` is 0 if no grant holds the rows."""
+        if state == FRESH:
+            self.state.erase(slots)
+        else:
+            self.state[slots] = state
+        if grant_id:
+            self.grant[slots] = grant_id
+        elif not self.grant.is_untouched:
+            self.grant.erase(slots)
 
+    def renumber(self, kept: Ints) -> None:
+        """The partition has been compacted to these slots."""
+        for table in self._tables():
+            table.renumber(kept)
+        self.unconsumed_slot = None
 
-def _packed(table: SlotTable, live: Ints) -> PackedTable:
-    slots, values = table.entries()
-    positions, found = c.find(live, slots)
-    positions = positions[found]
-    values = values[found]
-    if len(positions) * (positions.itemsize + values.itemsize) < len(live) * values.itemsize:
-        return PackedTable(values.tobytes(), positions.tobytes())
-    return PackedTable(table[live].tobytes())
+    def memory(self) -> int:
+        tables = sum(table.nbytes for table in self._tables())
+        return _TASK_OVERHEAD + tables + _BATCH_OVERHEAD * len(self.batches.ids)
 
-
-def _fill(table: SlotTable, packed: PackedTable, dtype: type, rows: int) -> None:
-    values: Any = np.frombuffer(packed.values, dtype)
-    slots = np.arange(rows) if packed.positions is None else c.ints(packed.positions)
-    if len(values) != len(slots) or not c.ascending(slots, rows):
-        raise ValueError("a task's rows don't agree with its partition's")
-    table[slots[values != 0]] = values[values != 0]
+    def _tables(self) -> tuple[SlotTable, ...]:
+        return self.state, self.grant, self.attempts, self.batches.number_of_slot

@@ -8,19 +8,37 @@ from transfer_queue.protocol.cells import KIND, SHAPE, Bools, Ints
 from transfer_queue.protocol.messages import Cells
 
 
-class Column:
+class CellColumn:
     def __init__(self) -> None:
         self.cells = SlotTable(np.int64, SHAPE)
         self.count = 0
         self.nbytes = 0
-        # Per axis, the sum of the cells' lengths and of their squares: the axis varies if the variance isn't zero.
+        # For each axis, the sum of the cells' lengths and the sum of their squares. These give the variance, which
+        # says whether the lengths differ, and unlike a minimum or a maximum they can be updated when a cell goes.
         self._moments: list[list[int]] = []
 
     def present(self, slots: Ints | slice) -> Bools:
-        return self.cells[slots][:, KIND] != c.ABSENT  # type: ignore[no-any-return]
+        """Which of these rows have the field."""
+        is_present: Bools = self.cells[slots][:, KIND] != c.ABSENT
+        return is_present
+
+    def lengths(self, slots: Ints) -> Ints:
+        """Each row's length on the axis that it was written ragged on, else the first that varies, else the first.
+
+        A scalar or an object has length 1.
+        """
+        if self.cells.width == SHAPE:  # no cell has an axis
+            return np.ones(len(slots), np.int64)
+        cells = self.cells[slots]
+        varying = self.varying
+        first_varying = max(0, (varying & -varying).bit_length() - 1)  # the lowest bit that is set
+        axes = c.nested_axis_of(cells[:, KIND])
+        axes[axes < 0] = first_varying
+        has_axis = axes < c.rank_of(cells[:, KIND])
+        return np.where(has_axis, cells[np.arange(len(slots)), SHAPE + axes], 1)
 
     def packed(self, slots: Ints) -> Cells:
-        """These rows' cells, for a reply."""
+        """These rows' cells, for a reply. If most rows lack the field, it lists only those that have it."""
         cells = self.cells[slots]
         if self.count * 2 >= len(slots):
             return c.pack(cells, self.varying)
@@ -62,9 +80,18 @@ class Column:
             self._moments[axis][0] += sign * total
             self._moments[axis][1] += sign * squares
 
+    def check_invariants(self) -> None:
+        """For tests."""
+        _, cells = self.cells.entries()
+        assert self.count == len(cells) > 0
+        assert self.nbytes == c.weight(cells)
+        differs = (cells[:, SHAPE:] != cells[0, SHAPE:]).any(axis=0)
+        assert self.varying == sum(1 << axis for axis in differs.nonzero()[0].tolist())
+
 
 def _sums(lengths: Ints) -> tuple[int, int]:
     """The sum of the lengths and the sum of their squares, exactly."""
+    # Python's ints can't overflow, and for one cell they are also quicker than numpy.
     if len(lengths) > 1 and len(lengths) * int(lengths.max()) ** 2 < 1 << 63:
         return int(lengths.sum()), int(lengths.dot(lengths))
     exact = lengths.tolist()

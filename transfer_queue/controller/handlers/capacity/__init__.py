@@ -1,0 +1,44 @@
+"""Who decides that a put must wait: `Capacity`, and nobody else. Units only keep to the limits that it gives them.
+
+The rule is that the store always keeps room to finish the rows that it has. So new rows stop at each limit, and at
+the high-water mark of the memory. What is above that mark, the reserve, is for fields that are added to rows.
+
+A put meets two checks:
+
+1. Before it writes, the units' memory (`unit_memory`). It normally asks nobody: a unit takes its bytes if they fit
+   under the unit's open limit. A put that is turned away calls `await_space`, and waits there for a ticket.
+2. At its commit, `admit` checks the other limits (`commit_limits`): a partition's `max_bytes`, the store's rows, its
+   large tags, and the controller's own memory.
+
+Puts that wait for one limit stand in one line, and are served in order (`lines`).
+"""
+
+from transfer_queue.controller.explain.stalls import Stalls
+from transfer_queue.controller.handlers.capacity.commit_limits import CommitLimits
+from transfer_queue.controller.handlers.capacity.lines import Lines
+from transfer_queue.controller.handlers.capacity.unit_memory import UnitMemory
+from transfer_queue.controller.handlers.membership import Membership
+from transfer_queue.controller.parked import WaitingRoom
+from transfer_queue.controller.settings import ControllerSettings
+from transfer_queue.controller.state.state import State
+
+_REVIEW_SECONDS = 1.0
+
+
+class Capacity:
+    def __init__(
+        self, state: State, settings: ControllerSettings, units: Membership, waiting: WaitingRoom, stalls: Stalls
+    ) -> None:
+        self._state = state
+        self._reviewed_at = state.now
+        self.lines = Lines(state, waiting, stalls)
+        self.memory = UnitMemory(state, settings.replicas, units, self.lines)
+        self.limits = CommitLimits(state, settings, self.memory, self.lines)
+
+    def keep_house(self) -> None:
+        self.lines.forget_empty()
+        self.memory.expire_tickets()
+        if self._state.now >= self._reviewed_at + _REVIEW_SECONDS:
+            self._reviewed_at = self._state.now
+            self.limits.count_controller_memory()
+            self.lines.try_again()

@@ -30,7 +30,10 @@ class Endpoint(msgspec.Struct, frozen=True):
 
 
 def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    is_ipv6 = ":" in host
+    if is_ipv6:
+        return f"[{host}]:{port}"
+    return f"{host}:{port}"
 
 
 class ZMQServerInfo:

@@ -1,4 +1,8 @@
-"""The whole protocol. Arrays of row ids, addresses and sizes travel as little-endian int64 bytes."""
+"""Every message that crosses a socket, in sections by who sends it to whom.
+
+Arrays of row ids, addresses and sizes travel as little-endian int64 bytes. A message travels as an array without field
+names, so a change to its fields needs a new `PROTOCOL_VERSION`. The controller's journal holds some of these too.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -34,6 +38,8 @@ class Message(Struct, array_like=True, tag=True):
 
 
 class Error(Part):
+    """A typed error, as it travels."""
+
     kind: str
     message: str
 
@@ -89,6 +95,8 @@ class Selection(Part):
 
 
 class Rows(Part):
+    """Rows of one partition, with the cells of the fields that were asked for."""
+
     partition: str
     epoch: int
     ids: bytes = b""
@@ -101,6 +109,8 @@ class Rows(Part):
 
 
 class Located(Part):
+    """The reply to `Locate`: the rows, and the extents that their cells lie in, by extent id."""
+
     rows: list[Rows]
     extents: dict[int, StoredExtent]
 
@@ -116,11 +126,15 @@ class Written(Part):
 
 
 class Amount(Part):
+    """How much was cleared, or would be."""
+
     rows: int
     bytes: int
 
 
 class UnitInfo(Part):
+    """What a unit says of itself."""
+
     endpoint: Endpoint
     budget: int  # bytes, for all the units of its host
     high_water: float
@@ -199,10 +213,14 @@ class AwaitSpace(Message):
 
 
 class ReturnTicket(Message):
+    """The room kept by `AwaitSpace` is no longer needed."""
+
     ticket: int
 
 
 class Locate(Message):
+    """Asks where the cells of these rows are. Replies with `Located`."""
+
     rows: list[Selection]
     fields: list[Name] | None = None
     epoch: int | None = None
@@ -215,6 +233,8 @@ class Locate(Message):
 
 
 class Take(Message):
+    """Asks for a batch of rows that the task has not had. Replies with `Rows`."""
+
     partition: Name
     task: Name
     fields: list[Name]
@@ -264,6 +284,8 @@ class OpenedPlan(Part):
 
 
 class TakeStep(Message):
+    """Asks for one rank's share of one step of a plan. Replies with `Rows`."""
+
     task: Name
     plan: int
     rank: Count
@@ -271,6 +293,8 @@ class TakeStep(Message):
 
 
 class AwaitRows(Message):
+    """Waits until these keys have these fields, and tags that match."""
+
     partition: Name
     keys: list[Name]
     fields: list[Name]
@@ -278,11 +302,15 @@ class AwaitRows(Message):
 
 
 class AwaitChange(Message):
+    """Waits until the partition is next written."""
+
     partition: Name
     fields: list[Name]
 
 
 class ListKeys(Message):
+    """Replies with keys and their tags, for one partition or for all."""
+
     partition: Name | None
     where: Tag | None = None
     prefix: str | None = None
@@ -290,10 +318,12 @@ class ListKeys(Message):
 
 
 class ListPartitions(Message):
-    pass
+    """Replies with the partitions' names."""
 
 
 class KeysOf(Message):
+    """Replies with the key of each row, or None for a row that has none."""
+
     rows: Selection
 
 
@@ -308,6 +338,8 @@ class Progress(Message):
 
 
 class Clear(Message):
+    """Removes the selected rows, or those of them whose tags match."""
+
     rows: list[Selection]
     where: Tag | None = None
     epoch: int | None = None
@@ -316,19 +348,27 @@ class Clear(Message):
 
 
 class ClearPartition(Message):
+    """Removes a partition, with its rows and its tasks."""
+
     partition: Name
 
 
 class Reset(Message):
+    """Lets one task, or all, have every row of the partition again."""
+
     partition: Name
     task: Name | None
 
 
 class Seal(Message):
+    """No more rows will be added to the partition."""
+
     partition: Name
 
 
 class Configure(Message):
+    """Sets a partition's policy."""
+
     partition: Name
     ttl: Annotated[float, Meta(gt=0)] | None = None
     max_bytes: Count | None = None
@@ -336,14 +376,14 @@ class Configure(Message):
 
 
 class HoldSnapshot(Message):
-    """Replies with an image of the store, whose extents are kept until `ReleaseHold`."""
+    """Replies with a snapshot of the store, whose extents are kept until `ReleaseHold`."""
 
     hold: int  # chosen by the client, which can so release it even if no reply comes
     skip_lost: bool = False
 
 
 class HeldSnapshot(Part):
-    image: bytes
+    snapshot: bytes  # an encoded `Snapshot`
     extents: dict[int, StoredExtent]
 
 
@@ -355,12 +395,14 @@ class ReleaseHold(Message):
 
 
 class LoadSnapshot(Message):
-    image: bytes
+    """Replaces the contents of the store. The extents have been written already."""
+
+    snapshot: bytes  # an encoded `Snapshot`
     extents: list[StoredExtent]
 
 
 class NextMove(Message):
-    pass
+    """From the mover: waits until some cells should be copied elsewhere. Replies with `Move`."""
 
 
 class Move(Part):
@@ -373,6 +415,8 @@ class Move(Part):
 
 
 class Moved(Message):
+    """From the mover: the cells of this move now lie in these extents too."""
+
     move: Move
     extents: list[StoredExtent]
 
@@ -408,9 +452,10 @@ class Shutdown(Message):
 
 
 class Ping(Message):
-    pass
+    """Does nothing, but carries notices and shows that the controller answers."""
 
 
+# `controller/routes.py` names the handler of each.
 Request = (
     Commit
     | AwaitSpace
@@ -459,10 +504,12 @@ class Call(Message):
     timings: list[tuple[Literal["put", "get"], float]] = []
 
 
-# On a lifeline: the stream whose end tells the controller that a process has gone
+# Between a client and the controller, on a lifeline: the stream whose end tells the controller that a process has gone
 
 
 class Hello(Message):
+    """The first message on a lifeline."""
+
     name: Name
     host: Name
     pid: int
@@ -471,10 +518,14 @@ class Hello(Message):
 
 
 class Roster(Message):
+    """All the units. It is sent again whenever they change."""
+
     units: list[UnitEntry]
 
 
 class Welcome(Message):
+    """The reply to `Hello`."""
+
     client: int
     link: int
     remembered: bool
@@ -490,6 +541,9 @@ class StillWriting(Message):
 
 class Goodbye(Message):
     """From a client, or from the controller when the deployment ends."""
+
+
+# Between a unit and the controller
 
 
 class Heartbeat(Message):
@@ -510,6 +564,8 @@ class UnitLimits(Part):
 
 
 class HeartbeatReply(Message):
+    """The controller's decisions for one unit. Extents are named by their keys."""
+
     limits: UnitLimits | None = None
     free: list[int] = []
     confirmed: list[int] = []
@@ -546,8 +602,8 @@ class WriteFrames(Message):
 class ReadFrames(Message):
     """Replies False if an extent is gone; else the ranges follow, end to end, as frames."""
 
-    keys: list[Count]
-    extents: bytes  # for each range, an index into `keys`
+    extent_keys: list[Count]
+    extents: bytes  # for each range, an index into `extent_keys`
     offsets: bytes
     sizes: bytes
 
@@ -563,7 +619,7 @@ class Allocate(Message):
 class Pin(Message):
     """Same host. Replies with the extents' places, pinned until `Unpin`, or None if any is not in memory."""
 
-    keys: list[Count]
+    extent_keys: list[Count]
 
 
 class Unpin(Message):
@@ -575,8 +631,10 @@ class MapArena(Message):
 
 
 class Join(Message):
+    """Tells a unit where to send its heartbeats."""
+
     controller: Endpoint
 
 
 class ReadLog(Message):
-    pass
+    """Replies with the last lines of the unit's log."""

@@ -1,4 +1,4 @@
-"""Turns the image of a version 1 checkpoint into today's."""
+"""Turns the snapshot in a version 1 checkpoint into today's."""
 
 from typing import Any
 
@@ -20,14 +20,14 @@ class _Task(msgspec.Struct):
 
 
 def upgrade(encoded: bytes) -> bytes:
-    """Raises ValueError, TypeError or KeyError if the image is malformed."""
-    image: dict[str, Any] = msgspec.msgpack.decode(encoded)
-    image["samplers"] = [SamplerSnapshot(task, state) for task, state in image.pop("sampler_states")]
-    for partition in image["partitions"].values():
+    """Raises ValueError, TypeError or KeyError if the snapshot is malformed."""
+    snapshot: dict[str, Any] = msgspec.msgpack.decode(encoded)
+    snapshot["samplers"] = [SamplerSnapshot(task, state) for task, state in snapshot.pop("sampler_states")]
+    for partition in snapshot["partitions"].values():
         partition["next_ordinal"] = partition["added"]
         tasks = msgspec.convert(partition["tasks"], dict[str, _Task])
         partition["tasks"] = {name: _upgrade_task(task) for name, task in tasks.items()}
-    return encode(image)
+    return encode(snapshot)
 
 
 def _upgrade_task(task: _Task) -> TaskSnapshot:

@@ -86,7 +86,7 @@ class FrameTransfers:
     def read(self, route: bytes, request: m.ReadFrames) -> None:
         """Replies with True and then the ranges end to end, or with False if an extent is gone."""
         with self._lock:
-            allocations = self._extents.pin(request.keys)
+            allocations = self._extents.pin(request.extent_keys)
         if allocations is None:
             self._router.reply(route, answer(False))
             return

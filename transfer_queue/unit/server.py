@@ -185,7 +185,7 @@ class UnitServer(Server):
     def _pin_for_reader(self, peer: Peer, request: m.Pin) -> list[int] | None:
         """Returns each extent's address, or None if one is gone or spilled. The client then asks for frames."""
         with self._lock:
-            allocations = self._extents.pin(request.keys)
+            allocations = self._extents.pin(request.extent_keys)
         if allocations is None:
             return None
         self._pins[peer].extend(allocations)

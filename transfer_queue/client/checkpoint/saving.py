@@ -134,7 +134,7 @@ class _SnapshotHold:
         request = m.HoldSnapshot(self._number, skip_lost)
         held: m.HeldSnapshot = run(self._session.call(request, m.HeldSnapshot, deadline))
         self.extents = held.extents
-        return msgspec.msgpack.decode(held.image, type=Snapshot)
+        return msgspec.msgpack.decode(held.snapshot, type=Snapshot)
 
     def expect(self, addresses: c.Ints, sizes: c.Ints) -> None:
         """Notes all the ranges that will be read."""

@@ -30,7 +30,7 @@ class PreparedLoad:
 def prepare_load(request: m.LoadSnapshot) -> PreparedLoad:
     """Checks all of a checkpoint's snapshot, and changes nothing."""
     try:
-        snapshot = msgspec.msgpack.decode(request.image, type=Snapshot)
+        snapshot = msgspec.msgpack.decode(request.snapshot, type=Snapshot)
         partitions = partitions_of(snapshot)
         cells = []
         for partition in partitions.values():

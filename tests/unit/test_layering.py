@@ -30,7 +30,7 @@ ALLOWED = {
     "sampler": {"protocol", "checks"},
     "config": {"protocol", "sampler"},
     "unit": BASE | {"net"},
-    "controller": BASE | {"net", "sampler"},
+    "controller": BASE | {"net", "sampler", "config"},
     "client": BASE | {"checks", "net", "codec", "metadata", "config"},
     "cluster": BASE | {"net", "config", "unit", "controller", "client"},
     "admin": BASE | {"config", "codec", "client", "cluster"},

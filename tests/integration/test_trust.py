@@ -148,7 +148,7 @@ def test_mutated_requests_and_checkpoint_indexes_never_corrupt_the_controller():
         plan = machine.call(m.OpenPlan(sharding, 0), m.OpenedPlan).plan
         machine.call(m.TakeStep("s", plan, 0, 0))
         targets = [rows, m.Selection("p", ["a"]), m.Selection("q")]
-        image = machine.call(m.HoldSnapshot(1), m.HeldSnapshot).image
+        snapshot = machine.call(m.HoldSnapshot(1), m.HeldSnapshot).snapshot
         for _ in range(120):
             move = m.Move(bytes(8), (8).to_bytes(8, "little"), (0, 3))
             request = rng.choice([
@@ -156,7 +156,7 @@ def test_mutated_requests_and_checkpoint_indexes_never_corrupt_the_controller():
                 m.Take("p", rng.choice("tgb"), ["x"], 2, where={"v": {">": 0}}, lease=True), m.Settle(5, "failed"),
                 m.Locate([rows]), m.Clear([rows], {"v": 2}), m.Configure("p", 9.0, 99, ["t"]),
                 m.Reset("p", None),
-                m.Moved(move, machine.extents(8)), m.LoadSnapshot(image, machine.extents(32)),
+                m.Moved(move, machine.extents(8)), m.LoadSnapshot(snapshot, machine.extents(32)),
                 m.Inspect("partition", "p"),
                 m.OpenPlan(sharding, 1, (plan, 1)), m.TakeStep("s", plan, 1, 1), m.AwaitSpace([rows], 8),
                 m.Inspect("why"),

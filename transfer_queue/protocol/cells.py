@@ -35,7 +35,7 @@ SHAPE = 3
 LOST = -1  # the address of a cell whose bytes are gone
 
 
-class CellType(NamedTuple):
+class StoredType(NamedTuple):
     """A way to store a value: as msgpack, as a pickle, or as a tensor of some dtype."""
 
     name: str
@@ -44,31 +44,31 @@ class CellType(NamedTuple):
 
 # A type's position here is its code. Checkpoints hold the codes, so add new types only at the end.
 TYPES = (
-    CellType("absent", 0),
-    CellType("msgpack", 1),
-    CellType("pickle", 1),
-    CellType("bool", 1),
-    CellType("uint8", 1),
-    CellType("uint16", 2),
-    CellType("uint32", 4),
-    CellType("uint64", 8),
-    CellType("int8", 1),
-    CellType("int16", 2),
-    CellType("int32", 4),
-    CellType("int64", 8),
-    CellType("float16", 2),
-    CellType("float32", 4),
-    CellType("float64", 8),
-    CellType("complex64", 8),
-    CellType("complex128", 16),
-    CellType("bfloat16", 2),
-    CellType("complex32", 4),
-    CellType("float8_e4m3fn", 1),
-    CellType("float8_e4m3fnuz", 1),
-    CellType("float8_e5m2", 1),
-    CellType("float8_e5m2fnuz", 1),
-    CellType("float8_e8m0fnu", 1),
-    CellType("float4_e2m1fn_x2", 1),
+    StoredType("absent", 0),
+    StoredType("msgpack", 1),
+    StoredType("pickle", 1),
+    StoredType("bool", 1),
+    StoredType("uint8", 1),
+    StoredType("uint16", 2),
+    StoredType("uint32", 4),
+    StoredType("uint64", 8),
+    StoredType("int8", 1),
+    StoredType("int16", 2),
+    StoredType("int32", 4),
+    StoredType("int64", 8),
+    StoredType("float16", 2),
+    StoredType("float32", 4),
+    StoredType("float64", 8),
+    StoredType("complex64", 8),
+    StoredType("complex128", 16),
+    StoredType("bfloat16", 2),
+    StoredType("complex32", 4),
+    StoredType("float8_e4m3fn", 1),
+    StoredType("float8_e4m3fnuz", 1),
+    StoredType("float8_e5m2", 1),
+    StoredType("float8_e5m2fnuz", 1),
+    StoredType("float8_e8m0fnu", 1),
+    StoredType("float4_e2m1fn_x2", 1),
 )
 CODES = {cell_type.name: code for code, cell_type in enumerate(TYPES)}
 ABSENT = CODES["absent"]

@@ -47,7 +47,7 @@ class BuiltinSampler(BaseSampler):
         """Returns a new, empty index that picks from these rows as this sampler would."""
         return Oldest(rows)
 
-    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
+    def rank_batch(self, config: Mapping[str, Any]) -> RankBatch | None:
         """Returns the batch that a take's `sampling_config` names, or None if the take simply wants new rows."""
         if config.get("dp_rank") is None or config.get("batch_index") is None:
             return None
@@ -71,14 +71,16 @@ class BuiltinSampler(BaseSampler):
         partition = config.get("partition")
         if self.ranks > 1 and not _is_live(partition):  # in a take, this default would replay one batch for ever
             config.setdefault("batch_index", 0)
-        turn = self.turn(config)
-        if turn is None:
+        asked_for = self.rank_batch(config)
+        if asked_for is None:
             rows = self._shares(ready_indexes, batch_size, partition)[0]
         else:
-            rows = self._rows_for(turn, ready_indexes, batch_size, config)
+            rows = self._rows_for(asked_for, ready_indexes, batch_size, config)
         return list(rows), list(rows)
 
-    def _rows_for(self, turn: RankBatch, ready: list[int], batch_size: int, config: Mapping[str, Any]) -> list[int]:
+    def _rows_for(
+        self, asked_for: RankBatch, ready: list[int], batch_size: int, config: Mapping[str, Any]
+    ) -> list[int]:
         """Returns a rank's rows of a numbered batch. The first to ask has them chosen, and `_states` remembers them."""
         partition = config.get("partition")
         # In the controller, the partition says whose batch this is even if the take's `sampling_config` doesn't.
@@ -86,7 +88,7 @@ class BuiltinSampler(BaseSampler):
         task_name = config.get("task_name") or getattr(partition, "task_name", "")
         batches_by_rank = self._states.get(partition_id, {}).get(task_name, {})
 
-        if turn.batch not in batches_by_rank.get(turn.rank, {}):
+        if asked_for.batch not in batches_by_rank.get(asked_for.rank, {}):
             if self.ranks > 1 and _is_live(partition):  # rows that are kept for other ranks are still listed as ready
                 ready = _without_remembered(ready, batches_by_rank)
             shares = self._shares(ready, batch_size, partition)
@@ -95,10 +97,10 @@ class BuiltinSampler(BaseSampler):
             batches_by_rank = self._states.setdefault(partition_id, {}).setdefault(task_name, {})
             first_rank = 0
             if self.ranks == 1:  # nothing was split, so the only share is for the rank that asked
-                first_rank = turn.rank
+                first_rank = asked_for.rank
             for rank, share in enumerate(shares, first_rank):
-                batches_by_rank.setdefault(rank, {})[turn.batch] = self._entry(share)
-        return _rows_in(batches_by_rank[turn.rank][turn.batch])
+                batches_by_rank.setdefault(rank, {})[asked_for.batch] = self._entry(share)
+        return _rows_in(batches_by_rank[asked_for.rank][asked_for.batch])
 
     def _shares(self, ready: list[int], batch_size: int, partition: Any) -> list[list[int]]:
         """Picks from these row ids, and returns each rank's share. With nothing to pick, there is one empty share."""
@@ -163,7 +165,7 @@ class _ListedRows:
 class SequentialSampler(BuiltinSampler):
     """Hands out the oldest rows first. Every take gets new rows, whatever its `dp_rank` and `batch_index`."""
 
-    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
+    def rank_batch(self, config: Mapping[str, Any]) -> RankBatch | None:
         return None
 
 
@@ -173,7 +175,7 @@ class RankAwareSampler(BuiltinSampler):
     _positional = ("dp_rank", "batch_index", "task_name", "partition_id")
     _whole_batches_only = True
 
-    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
+    def rank_batch(self, config: Mapping[str, Any]) -> RankBatch | None:
         if "dp_rank" not in config or "batch_index" not in config:
             raise InvalidRequest("RankAwareSampler needs dp_rank and batch_index in sampling_config")
         return _rank_batch_in(config)
@@ -210,13 +212,13 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
         self.dp_size = at_least(1, "dp_size", dp_size)
         self.ranks = self.dp_size
 
-    def turn(self, config: Mapping[str, Any]) -> RankBatch | None:
+    def rank_batch(self, config: Mapping[str, Any]) -> RankBatch | None:
         if self.ranks > 1 and config.get("batch_index") is None:
             raise InvalidRequest("SeqlenBalancedSampler needs dp_rank and batch_index in sampling_config")
-        turn = super().turn({"dp_rank": 0, **config})
-        if turn and turn.rank >= self.ranks:
-            raise InvalidRequest(f"dp_rank {turn.rank} is outside dp_size {self.ranks}")
-        return turn
+        asked_for = super().rank_batch({"dp_rank": 0, **config})
+        if asked_for and asked_for.rank >= self.ranks:
+            raise InvalidRequest(f"dp_rank {asked_for.rank} is outside dp_size {self.ranks}")
+        return asked_for
 
     def split(self, rows: PickableRows, slots: Ints) -> list[Ints]:
         groups = slots.reshape(-1, self.group_size)

@@ -106,15 +106,15 @@ class Model:
         self.seen["restart"] += 1
 
     def save(self):
-        """A checkpoint's image and the size of its data."""
+        """A checkpoint's snapshot and the size of its data."""
         frozen = self.machine.call(m.HoldSnapshot(hold=1, skip_lost=True), m.HeldSnapshot)
         self.tell(m.ReleaseHold(1))
-        image, ranges = repack(frozen)
-        return image, sum(size for _, size in ranges)
+        snapshot, ranges = repack(frozen)
+        return snapshot, sum(size for _, size in ranges)
 
     def load(self, saved):
-        image, size = saved
-        same(self.ask(m.LoadSnapshot(image, self.machine.extents(size))), None)
+        snapshot, size = saved
+        same(self.ask(m.LoadSnapshot(snapshot, self.machine.extents(size))), None)
         self.seen["load"] += 1
 
     def consumed_ids(self, partition, task):
@@ -126,11 +126,11 @@ class Model:
 
 
 def repack(frozen):
-    """An image whose cells lie end to end, as in a checkpoint, and the address and size that each had."""
-    image = msgspec.msgpack.decode(frozen.image, type=Snapshot)
+    """An snapshot whose cells lie end to end, as in a checkpoint, and the address and size that each had."""
+    snapshot = msgspec.msgpack.decode(frozen.snapshot, type=Snapshot)
     ranges = []
     offset = 0
-    for partition in image.partitions.values():
+    for partition in snapshot.partitions.values():
         for column in partition.columns.values():
             cells = c.lines_of(column).copy()
             for cell in cells:
@@ -139,4 +139,4 @@ def repack(frozen):
                     cell[c.ADDRESS] = offset
                     offset += size
             column.data = cells.tobytes()
-    return msgspec.msgpack.encode(image), ranges
+    return msgspec.msgpack.encode(snapshot), ranges

@@ -40,7 +40,7 @@ class Takes:
         spec = self._spec_of(request)
         batch = None
         if spec.builtin and not request.whatever_is_ready:
-            batch = spec.builtin.turn(spec.config)
+            batch = spec.builtin.rank_batch(spec.config)
         choice = self._choose(request, spec, batch)
         if choice is None:
             return self._no_rows(spec)

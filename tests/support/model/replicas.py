@@ -100,7 +100,7 @@ class Replicas(Model):
         self.machine.orders.clear()
 
     def abandon_unused_copies(self):
-        in_use = {stored.key for stored in self.move[0].extents} if self.move else set()
+        in_use = {stored.extent_key for stored in self.move[0].extents} if self.move else set()
         if unused := [(key, serial) for key, serial in self.machine.uncommitted if key not in in_use]:
             self.tell(m.Abandon(unused))
         self.machine.uncommitted.clear()
@@ -132,8 +132,8 @@ class Replicas(Model):
             self.is_whole &= len(copies) == 2
             stored.units = tuple(unit.unit_id for unit in copies)
             for unit in copies:
-                unit.extents[stored.key] = data[number * EXTENT_BYTES : (number + 1) * EXTENT_BYTES]
-                unit.unconfirmed.add(stored.key)
+                unit.extents[stored.extent_key] = data[number * EXTENT_BYTES : (number + 1) * EXTENT_BYTES]
+                unit.unconfirmed.add(stored.extent_key)
         return extents
 
     def holders(self, stored):
@@ -146,8 +146,8 @@ class Replicas(Model):
             extent_id, offset = divmod(address, EXTENT_BYTES)
             stored = extents[extent_id]
             holders = self.holders(stored)
-            assert holders and all(stored.key in unit.extents for unit in holders), f"a copy of {stored} is gone"
-            pieces.append(holders[0].extents[stored.key][offset : offset + size])
+            assert holders and all(stored.extent_key in unit.extents for unit in holders), f"a copy of {stored} is gone"
+            pieces.append(holders[0].extents[stored.extent_key][offset : offset + size])
             address += len(pieces[-1])
             size -= len(pieces[-1])
         return b"".join(pieces)
@@ -277,7 +277,7 @@ class Replicas(Model):
             self.seen["rows changed during a move"] += values_then != self.values
         else:
             same(self.ask(moved), ExtentsDropped)
-            self.tell(m.Abandon([(stored.key, serial) for stored in moved.extents for serial in stored.units]))
+            self.tell(m.Abandon([(stored.extent_key, serial) for stored in moved.extents for serial in stored.units]))
             self.seen["move's target went"] += 1
         self.note_drains()
 
@@ -311,7 +311,7 @@ class Replicas(Model):
             self.wait(1)
             same(self.serving(), self.units)
             for unit in self.units:
-                its = {stored.key for stored in located.extents.values() if unit.unit_id in stored.units}
+                its = {stored.extent_key for stored in located.extents.values() if unit.unit_id in stored.units}
                 same(set(unit.extents), its)
 
     @step(3)

@@ -10,15 +10,14 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from transfer_queue.runtime.collector import collection_paused
-
-__version__ = "0.2.0"
+from transfer_queue.version import __version__
 
 if TYPE_CHECKING:
     from transfer_queue.client.admin import Admin
     from transfer_queue.client.api import AsyncTransferQueueClient, TransferQueueClient
     from transfer_queue.cluster.actors import SimpleStorageUnit, TransferQueueController, process_zmq_server_info
     from transfer_queue.codec.batch import Batch
-    from transfer_queue.codec.columns import Column
+    from transfer_queue.codec.column import Column
     from transfer_queue.dataloader import ShardedLoader, StreamingDataLoader, StreamingDataset
     from transfer_queue.errors import (
         CapacityError,

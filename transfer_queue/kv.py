@@ -21,15 +21,16 @@ from transfer_queue.client.row_set import RowSet
 from transfer_queue.client.takes import Where
 from transfer_queue.client.tensordicts import encode, make_decoder
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.layouts import Padding
+from transfer_queue.codec.decode import Padding
+from transfer_queue.codec.encode import DataParser, row_as_columns
 from transfer_queue.codec.repeats import without_repeats
-from transfer_queue.codec.tensors import DataParser, row_as_columns
 from transfer_queue.errors import FieldError, InvalidRequest, WrongType, some
 from transfer_queue.interface import get_client
 from transfer_queue.metadata import KVBatchMeta
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
-from transfer_queue.protocol.values import unwrap, wrap_tags, wrap_where
+from transfer_queue.protocol.tags import unwrap, wrap_tags
+from transfer_queue.protocol.where import wrap_where
 
 Tag = Mapping[Any, Any]
 
@@ -90,7 +91,7 @@ def _keyed_batch(keys: list[str], fields: Any, tags: Any, parser: DataParser | N
     """Encodes the fields and tags, and checks that there is one row of each for every key."""
     if fields is None and tags is None:
         raise InvalidRequest("Please provide at least one parameter of fields or tag.")
-    if fields is None:  # noqa: SIM108
+    if fields is None:
         batch = Batch(len(keys), {})
     else:
         batch = encode(fields, parser, len(keys), deadline)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import transfer_queue as tq
-from transfer_queue.protocol.values import compile_where
+from transfer_queue.protocol.where import compile_where
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*prototype stage:UserWarning")
 

@@ -618,7 +618,7 @@ def test_device_buffers_are_copied_range_by_range(wired, monkeypatch):
     column = tq.Column.dense(values.numpy())
     column.parts = [OnDevice(values.view(-1).view(torch.uint8))]
     meta = wired.put({"x": column}, partition_id="p")
-    monkeypatch.setattr("transfer_queue.codec.layouts.allocate", lambda n: OnDevice(torch.empty(n, dtype=torch.uint8)))
+    monkeypatch.setattr("transfer_queue.codec.decode.allocate", lambda n: OnDevice(torch.empty(n, dtype=torch.uint8)))
     assert_same(wired.get_data(meta.select_samples([2, 0]))["x"], values[[2, 0]])
     assert as_tensor(column.parts[0][4:12], torch.int32).tolist() == values.view(torch.int32)[0, 1:3].tolist()
 

@@ -9,7 +9,8 @@ from support.machine import PARKED, Machine, ids_of
 import transfer_queue as tq
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.reports import Stall
-from transfer_queue.protocol.values import encode, wrap_tags
+from transfer_queue.protocol.tags import wrap_tags
+from transfer_queue.protocol.values import encode
 
 
 def clear(machine, partition, ids):

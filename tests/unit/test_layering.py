@@ -21,6 +21,7 @@ MODULES = {
 BASE = {"protocol", "runtime"}
 ALLOWED = {
     "errors": set(),
+    "version": set(),
     "runtime": set(),
     "protocol": set(),
     "checks": {"protocol"},
@@ -30,7 +31,7 @@ ALLOWED = {
     "sampler": {"protocol", "checks"},
     "config": {"protocol", "sampler"},
     "unit": BASE | {"net"},
-    "controller": BASE | {"net", "sampler", "config"},
+    "controller": BASE | {"net", "sampler", "config", "version"},
     "client": BASE | {"checks", "net", "codec", "metadata", "config"},
     "cluster": BASE | {"net", "config", "unit", "controller", "client"},
     "admin": BASE | {"config", "codec", "client", "cluster"},

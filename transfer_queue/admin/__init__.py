@@ -29,8 +29,9 @@ if TYPE_CHECKING:
     from transfer_queue.admin.temporary import TemporaryDeployment, start_temporary
     from transfer_queue.client.admin import Admin, Reach, Reading
     from transfer_queue.client.checkpoint import Summary, read_summary
+    from transfer_queue.codec.arrays import numpy_dtype
     from transfer_queue.codec.batch import Batch
-    from transfer_queue.codec.columns import Column, numpy_dtype
+    from transfer_queue.codec.column import Column
     from transfer_queue.protocol.endpoint import Endpoint, join_address
     from transfer_queue.protocol.limits import MAX_DEPTH, MAX_FIELDS, MAX_RANK
     from transfer_queue.protocol.messages import Amount
@@ -74,7 +75,7 @@ _NAMES_BY_MODULE = {
     # Rows, without torch
     "admin.columns": "DTYPE_SIZES CellType RawCell cell_types raw_cells tensor_column",
     "codec.batch": "Batch",
-    "codec.columns": "Column numpy_dtype",
+    "codec.column": "Column numpy_dtype",
     "protocol.limits": "MAX_DEPTH MAX_FIELDS MAX_RANK",
     "protocol.values": "Unopened is_plain is_text type_name",
 }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from transfer_queue.codec.columns import Column
+from transfer_queue.codec.column import Column
 from transfer_queue.protocol import cells as c
 
 # Every dtype that a stored tensor can have, and the bytes that one value of it takes.

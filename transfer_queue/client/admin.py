@@ -24,7 +24,8 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol import reports as r
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import MAX_COUNT
-from transfer_queue.protocol.values import wrap_tags, wrap_where
+from transfer_queue.protocol.tags import wrap_tags
+from transfer_queue.protocol.where import wrap_where
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm

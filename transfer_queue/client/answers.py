@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from transfer_queue.protocol.messages import decode_answer
-from transfer_queue.protocol.values import leave_pickled, load_pickled
+from transfer_queue.protocol.tags import leave_pickled, load_pickled
 
 
 @functools.cache

@@ -26,15 +26,16 @@ from transfer_queue.client.session import Session
 from transfer_queue.client.takes import Lease, Where, describe_take, take, take_lease
 from transfer_queue.client.tensordicts import encode, make_decoder, read_meta
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.layouts import Padding
-from transfer_queue.codec.tensors import DataParser
+from transfer_queue.codec.decode import Padding
+from transfer_queue.codec.encode import DataParser
 from transfer_queue.errors import InvalidRequest
 from transfer_queue.metadata import BatchMeta
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import ZMQServerInfo
 from transfer_queue.protocol.limits import MAX_BATCH_SIZE, MAX_PUT_ROWS
-from transfer_queue.protocol.values import wrap_tags, wrap_where
+from transfer_queue.protocol.tags import wrap_tags
+from transfer_queue.protocol.where import wrap_where
 
 RowFlags = (
     tuple[torch.Tensor, torch.Tensor] | tuple[None, None]

@@ -17,7 +17,7 @@ from transfer_queue.client.read_extents import ExtentMissing, read_cells, read_r
 from transfer_queue.client.row_set import RowSet
 from transfer_queue.client.session import Session
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.columns import Column, arrange
+from transfer_queue.codec.column import Column, arrange
 from transfer_queue.errors import TimedOut, UnitUnavailable, some
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m

@@ -21,7 +21,8 @@ from transfer_queue.net.pools import Pool, diagnosed
 from transfer_queue.net.stream import Check, Stream, dial
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
-from transfer_queue.protocol.values import encode, leave_pickled
+from transfer_queue.protocol.tags import leave_pickled
+from transfer_queue.protocol.values import encode
 from transfer_queue.runtime.threads import supervised
 
 Push = m.Answer | m.Roster | m.StillWriting | m.Goodbye

@@ -7,8 +7,8 @@ import numpy as np
 
 from transfer_queue.client.row_set import RowSet
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.layouts import schema_of
-from transfer_queue.codec.tensors import columns_of, empty_column
+from transfer_queue.codec.encode import columns_of, empty_column
+from transfer_queue.codec.schema import schema_of
 from transfer_queue.errors import WrongType
 from transfer_queue.metadata import BatchMeta, Grants
 from transfer_queue.metadata.schema import describe_column

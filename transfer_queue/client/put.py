@@ -15,7 +15,7 @@ from transfer_queue.client.row_set import RowSet
 from transfer_queue.client.session import Session
 from transfer_queue.client.write_extents import NoRoom, Staging, write_extents
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.columns import Column
+from transfer_queue.codec.column import Column
 from transfer_queue.errors import Aborted, CapacityError, ExtentsDropped, InvalidRequest, UnitUnavailable
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m

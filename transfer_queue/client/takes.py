@@ -15,7 +15,8 @@ from transfer_queue.client.tensordicts import make_decoder, read_meta
 from transfer_queue.errors import FieldError, InvalidRequest, StorageKeyNotFoundError
 from transfer_queue.metadata import BatchMeta
 from transfer_queue.protocol import messages as m
-from transfer_queue.protocol.values import wrap_tags, wrap_where
+from transfer_queue.protocol.tags import wrap_tags
+from transfer_queue.protocol.where import wrap_where
 
 Where = Mapping[str, Any] | None
 

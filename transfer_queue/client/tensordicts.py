@@ -13,8 +13,8 @@ from transfer_queue.client.get import LocatedColumns, get
 from transfer_queue.client.metas import empty_columns, rows_of
 from transfer_queue.client.session import Session
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.layouts import Decoder, Padding
-from transfer_queue.codec.tensors import DataParser, encode_batch
+from transfer_queue.codec.decode import Decoder, Padding
+from transfer_queue.codec.encode import DataParser, encode_batch
 from transfer_queue.errors import InvalidRequest, StorageKeyNotFoundError, some
 from transfer_queue.metadata import BatchMeta
 from transfer_queue.protocol.limits import MAX_FIELDS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transfer_queue.codec.columns import Column
+from transfer_queue.codec.column import Column
 
 
 @dataclass

@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-from transfer_queue.codec.columns import Column
+from transfer_queue.codec.column import Column
 from transfer_queue.codec.devices import as_tensor
 from transfer_queue.codec.tensors import build_tensor
 from transfer_queue.errors import FieldError

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.columns import Column
+from transfer_queue.codec.column import Column
 from transfer_queue.codec.tensors import build_tensor
 from transfer_queue.errors import FieldError, InvalidRequest, some
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.equality import same_value
-from transfer_queue.protocol.values import Tag, unwrap
+from transfer_queue.protocol.tags import Tag, unwrap
 
 
 class _Repeat(NamedTuple):

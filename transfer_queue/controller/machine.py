@@ -21,7 +21,8 @@ from transfer_queue.controller.state import topics
 from transfer_queue.controller.state.state import State
 from transfer_queue.errors import Aborted, ExtentsDropped, TransferQueueError, Unreachable
 from transfer_queue.protocol import messages as m
-from transfer_queue.protocol.values import encode, wrap
+from transfer_queue.protocol.tags import wrap
+from transfer_queue.protocol.values import encode
 
 _HOUSEKEEPING_SECONDS = 0.1
 # A longer gap between two housekeepings means that the controller itself was stopped or busy.

@@ -14,7 +14,6 @@ from typing import Any
 
 import msgspec
 
-import transfer_queue
 from transfer_queue.controller.journal import Journal
 from transfer_queue.controller.machine import ControllerMachine
 from transfer_queue.controller.settings import ControllerSettings
@@ -26,6 +25,7 @@ from transfer_queue.protocol.limits import MAX_CONTROLLER_MESSAGE
 from transfer_queue.protocol.reports import ControllerStatus
 from transfer_queue.protocol.values import encode
 from transfer_queue.runtime.state_folder import StateFolder
+from transfer_queue.version import __version__
 
 _messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Heartbeat)
 _REBIND_SECONDS = 30.0
@@ -235,7 +235,7 @@ class ControllerServer(Server):
             host=self.endpoint.host,
             port=self.endpoint.port,
             pid=os.getpid(),
-            version=transfer_queue.__version__,
+            version=__version__,
             uptime=self._now() - self._started,
             clients=len(self._lifelines),
             parked=0,

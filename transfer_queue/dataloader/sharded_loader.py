@@ -238,7 +238,7 @@ def _as_weights(weights: Sequence[float] | Mapping[str, float] | None, sources: 
     """One weight for each source, in their order."""
     if weights is None:
         return None
-    if isinstance(weights, Mapping):  # noqa: SIM108
+    if isinstance(weights, Mapping):
         in_order = [weights.get(source, 0) for source in sources]
     else:
         in_order = list(weights)

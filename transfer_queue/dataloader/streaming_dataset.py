@@ -11,7 +11,7 @@ from transfer_queue.checks import at_least
 from transfer_queue.client.api import TransferQueueClient
 from transfer_queue.client.drivers.blocking import run
 from transfer_queue.client.takes import describe_take, take
-from transfer_queue.codec.layouts import split_batch
+from transfer_queue.codec.slicing import split_batch
 from transfer_queue.errors import EndOfStream, InvalidRequest, TimedOut, Unreachable
 from transfer_queue.metadata import BatchMeta
 from transfer_queue.protocol import messages as m

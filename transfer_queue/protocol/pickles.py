@@ -120,8 +120,9 @@ def _module_in_this_numpy(module: str, name: str) -> str:
     return module
 
 
-# A BatchMeta or a config that was stored as a value, in a version 1 checkpoint, names these.
+# A Column, a BatchMeta or a config that was stored as a value, in a version 1 checkpoint, names these.
 _MOVED_MODULES = {
+    "transfer_queue.codec.columns": "transfer_queue.codec.column",
     "transfer_queue.tags": "transfer_queue.metadata.row_tags",
     "transfer_queue.wire.info": "transfer_queue.protocol.endpoint",
 }

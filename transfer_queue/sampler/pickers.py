@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from transfer_queue.protocol.cells import NOTHING, Bools, Ints, Objects, grown
-from transfer_queue.protocol.values import Unopened, comparable, encode
+from transfer_queue.protocol.tags import comparable
+from transfer_queue.protocol.values import Unopened, encode
 
 _WINDOW_GROWTH = 4  # a search that finds too little looks this many times as far
 _FIRST_BUDGET_WINDOW = 256  # rows

@@ -1,4 +1,4 @@
-"""The rules of docs/streaming.md, samplers.md and loaders.md, over plain lists and dicts. Nothing here talks to a controller."""
+"""The rules of takes, samplers and loaders, over plain lists and dicts. Nothing here talks to a controller."""
 
 from dataclasses import dataclass, field
 

@@ -16,7 +16,7 @@ from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import reports as r
 from transfer_queue.protocol.cells import KIND, SHAPE, Ints
 from transfer_queue.protocol.messages import Tag
-from transfer_queue.protocol.values import comparable
+from transfer_queue.protocol.tags import comparable
 
 _HISTOGRAM_BINS = 16
 _TAG_KEYS_SHOWN = 16

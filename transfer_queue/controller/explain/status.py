@@ -15,7 +15,7 @@ from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.state.state import State
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol import reports as r
-from transfer_queue.protocol.values import wrap
+from transfer_queue.protocol.tags import wrap
 
 
 class Reporter:

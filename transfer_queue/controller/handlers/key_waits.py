@@ -9,7 +9,7 @@ from transfer_queue.controller.state.state import State
 from transfer_queue.errors import some
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.reports import MOST_EXAMPLES, Cause, Stall
-from transfer_queue.protocol.values import compile_where
+from transfer_queue.protocol.where import compile_where
 
 
 def await_rows(state: State, request: m.AwaitRows) -> m.Rows | Wait:

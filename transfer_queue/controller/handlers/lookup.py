@@ -13,7 +13,7 @@ from transfer_queue.errors import RowsLost, StorageKeyNotFoundError, some
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.cells import ADDRESS, Ints
-from transfer_queue.protocol.values import compile_where
+from transfer_queue.protocol.where import compile_where
 
 _KEYS_AT_ONCE = 4096
 

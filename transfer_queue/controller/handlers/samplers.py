@@ -25,7 +25,7 @@ from transfer_queue.errors import SamplerError, some
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.cells import Ints
 from transfer_queue.protocol.snapshot import SamplerSnapshot
-from transfer_queue.protocol.values import unwrap, wrap_tags
+from transfer_queue.protocol.tags import unwrap, wrap_tags
 from transfer_queue.sampler.base import BaseSampler
 from transfer_queue.sampler.builtin import BuiltinSampler, GRPOGroupNSampler
 

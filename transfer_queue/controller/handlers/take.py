@@ -13,7 +13,9 @@ from transfer_queue.controller.state.apply import record
 from transfer_queue.controller.state.ready import TakeSpec
 from transfer_queue.controller.state.state import State
 from transfer_queue.protocol import messages as m
-from transfer_queue.protocol.values import comparable, compile_where, encode, unwrap
+from transfer_queue.protocol.tags import comparable, unwrap
+from transfer_queue.protocol.values import encode
+from transfer_queue.protocol.where import compile_where
 from transfer_queue.sampler.builtin import RankBatch
 
 

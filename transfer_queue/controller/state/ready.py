@@ -15,7 +15,8 @@ from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.task import DEALT, FRESH, SET_ASIDE
 from transfer_queue.protocol.cells import Bools, Ints, grown
 from transfer_queue.protocol.messages import Tag
-from transfer_queue.protocol.values import compile_where, encode
+from transfer_queue.protocol.values import encode
+from transfer_queue.protocol.where import compile_where
 from transfer_queue.sampler.base import BaseSampler
 from transfer_queue.sampler.builtin import BuiltinSampler
 from transfer_queue.sampler.pickers import Oldest

@@ -14,11 +14,9 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
 
 from transfer_queue.codec.batch import Batch
-from transfer_queue.codec.columns import Column
+from transfer_queue.codec.column import Column
 from transfer_queue.codec.devices import OnDevice, as_tensor, usable_device
 from transfer_queue.codec.internals import (
-    NestedTensor,
-    jagged_parts,
     make_jagged,
     make_stack,
     make_strided,
@@ -322,98 +320,3 @@ def _as_stack_member(value: Any) -> Any:
     if is_tensor_collection(value):
         return NonTensorData(value)
     return value
-
-
-def schema_of(cells: Ints, varying: int) -> dict[str, Any]:
-    """A field's entry in a BatchMeta's `field_schema`. `varying` is as in `Column`."""
-    kinds = _distinct_kinds(cells)
-    dtypes = [c.dtype_of(kind) for kind in kinds if kind != c.ABSENT]
-    if not dtypes or None in dtypes:
-        return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": bool(dtypes)}
-    is_nested = bool(varying) or any(c.nested_axis_of(kind) != c.NOT_NESTED for kind in kinds)
-    schema: dict[str, Any] = {
-        "dtype": DTYPES[str(dtypes[0])],
-        "shape": None,
-        "is_nested": is_nested,
-        "is_non_tensor": False,
-    }
-    if is_nested:
-        schema["per_sample_shapes"] = _row_shapes(cells, kinds)
-    else:
-        present_cell = cells[cells[:, KIND].argmax()].tolist()
-        schema["shape"] = torch.Size(_reported_shape(present_cell))
-    return schema
-
-
-def _distinct_kinds(cells: Ints) -> list[int]:
-    if c.uniform(cells[:, KIND]):  # the usual case, which needs no sorting
-        return [int(cells[0, KIND])]
-    return np.unique(cells[:, KIND]).tolist()  # type: ignore[no-any-return]
-
-
-def _row_shapes(cells: Ints, kinds: list[int]) -> list[tuple[int, ...] | None]:
-    """Each row's shape, or None for a row that lacks the field."""
-    rank = c.rank_of(kinds[0])
-    if len(kinds) == 1 and rank:  # the usual case, which needs no loop in Python
-        lengths_by_axis = cells[:, SHAPE : SHAPE + rank].T.tolist()
-        return list(zip(*lengths_by_axis))
-    shapes: list[tuple[int, ...] | None] = []
-    for cell in cells.tolist():
-        if cell[KIND] == c.ABSENT:
-            shapes.append(None)
-        else:
-            shapes.append(_reported_shape(cell))
-    return shapes
-
-
-def _reported_shape(cell: list[int]) -> tuple[int, ...]:
-    """A row that is a single number is reported to have the shape (1,)."""
-    return c.shape_of(cell) or (1,)
-
-
-def split_batch(batch: TensorDict, parts: list[slice]) -> list[TensorDict]:
-    """A TensorDict for each of these slices of the batch's rows."""
-    all_rows = range(len(batch))
-    return [_Slicer(all_rows[part]).slice(batch) for part in parts]
-
-
-class _Slicer:
-    """Cuts the same run of rows out of each column of a batch."""
-
-    def __init__(self, rows: range) -> None:
-        self._rows = rows
-        # Jagged fields that shared their offsets must go on sharing them, or torch would refuse to combine them. For
-        # the id of each old offsets tensor, this has the new one, and the old offsets of these rows as a list.
-        self._offsets: dict[int, tuple[torch.Tensor, list[int]]] = {}
-
-    def slice(self, column: Any) -> Any:
-        rows = self._rows
-        if type(column) is TensorDict:
-            members = {name: self.slice(member) for name, member in column.items()}
-            return make_tensordict(members, len(rows), column.device)
-        if isinstance(column, NestedTensor):
-            return self._slice_jagged(column)
-        if isinstance(column, torch.Tensor) and column.is_nested:
-            return self._slice_strided_nested(column)
-        if isinstance(column, torch.Tensor) and column.is_sparse:
-            return column.narrow_copy(0, rows.start, len(rows))
-        return column[rows.start : rows.stop]
-
-    def _slice_jagged(self, column: NestedTensor) -> torch.Tensor:
-        rows = self._rows
-        values, old_offsets, old_lengths, axis = jagged_parts(column)
-        if old_lengths is not None:  # there may be gaps between the rows
-            return torch.nested.as_nested_tensor([column[row] for row in rows], layout=torch.jagged)
-        if id(old_offsets) not in self._offsets:
-            bounds = old_offsets[rows.start : rows.stop + 1]
-            self._offsets[id(old_offsets)] = (bounds - bounds[0], bounds.tolist())
-        offsets, edges = self._offsets[id(old_offsets)]
-        lengths = [end - start for start, end in itertools.pairwise(edges)]
-        values = values.narrow(axis, edges[0], edges[-1] - edges[0]).contiguous()
-        return make_jagged(values, offsets, axis, min(lengths), max(lengths))
-
-    def _slice_strided_nested(self, column: torch.Tensor) -> torch.Tensor:
-        tensors = [column[row] for row in self._rows]
-        values = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        shapes = np.array([tensor.shape for tensor in tensors], np.int64)
-        return make_strided(values, shapes)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+import psutil
 import typer
 
 from tqctl import target
@@ -14,7 +15,7 @@ from tqctl.failures import Code, explain
 from tqctl.options import shared
 from tqctl.output import printer
 from transfer_queue import __version__
-from transfer_queue.admin import Admin, NoDeployment, Reach, Status
+from transfer_queue.admin import Admin, NoDeployment, Reach, Status, host_memory
 from transfer_queue.errors import TransferQueueError, some
 
 Verdict = Literal["ok", "warning", "failed"]
@@ -99,11 +100,6 @@ def _open_files() -> Check:
 
 
 def _free_memory() -> Check:
-    # These are slow to import, and completing an option must not wait for them.
-    import psutil
-
-    from transfer_queue.admin import host_memory
-
     total = host_memory()
     free = min(psutil.virtual_memory().available, total)
     finding = f"{printer.size(free)} of {printer.size(total)} is available here"

@@ -168,7 +168,8 @@ def _write(
     size = sum(map(len, parts))
     if not wait:
         raise CapacityError(f"no unit has room for {size:,} bytes")
-    request = m.AwaitSpace(rows.selections, size, held=sum(extent.size for extent in staging.extents))
+    already_written = sum(extent.size for extent in staging.extents)
+    request = m.AwaitSpace(rows.selections, size, already_written=already_written)
     while (yield from tries.pause()):
         request.ticket = session.new_number()
         try:

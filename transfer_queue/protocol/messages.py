@@ -208,7 +208,7 @@ class AwaitSpace(Message):
     rows: list[Selection]
     size: Count
     ticket: int = 0  # chosen by the client, which can so return it even if no reply comes
-    held: Count = 0  # bytes that the same put has written and keeps
+    already_written: Count = 0  # bytes that the same put has on the units, and keeps
     again: bool = False  # the put had a ticket, and was turned away all the same
 
 

@@ -3,7 +3,7 @@
 A unit sends a heartbeat, and waits for the reply before it sends the next. The controller holds that reply back for up
 to half a second, and sends it at once if there is something to free. So the next heartbeat confirms the last reply.
 
-Only the controller frees an extent. It does so once no cell refers to the extent and no client has a hold on it.
+Only the controller decides that a committed extent is dead: when no cell refers to it, and no client has a hold on it.
 """
 
 import math

@@ -17,7 +17,7 @@ class KeyWritten(NamedTuple):
 
 
 def anything(partition: str) -> Topic:
-    """A change that can matter to any call on the partition, such as a seal, a clear or a loss."""
+    """A change that can matter to any take, such as a seal, a clear or a loss. A wait for keys needs `KeyWritten`."""
     return partition, "anything"
 
 

@@ -1,4 +1,6 @@
-"""Who decides that a put must wait: `Capacity`, and nobody else. Units only keep to the limits that it gives them.
+"""Only `Capacity` makes a put wait.
+
+A unit only keeps to the limits that `Capacity` gives it, and a client that can't place a copy only asks `Capacity`.
 
 The rule is that the store always keeps room to finish the rows that it has. So new rows stop at each limit, and at
 the high-water mark of the memory. What is above that mark, the reserve, is for fields that are added to rows.
@@ -6,11 +8,12 @@ the high-water mark of the memory. What is above that mark, the reserve, is for 
 A put meets two checks:
 
 1. Before it writes, the units' memory (`unit_memory`). It normally asks nobody: a unit takes its bytes if they fit
-   under the unit's open limit. A put that is turned away calls `await_space`, and waits there for a ticket.
+   under its open limit, which is how full it may get without a ticket. A put that is turned away calls `await_space`,
+   and waits there for a ticket, which keeps room for it.
 2. At its commit, `admit` checks the other limits (`commit_limits`): a partition's `max_bytes`, the store's rows, its
    large tags, and the controller's own memory.
 
-Puts that wait for one limit stand in one line, and are served in order (`lines`).
+Puts that wait for one limit stand in one line, and are served in order, unless the first has stalled (`lines`).
 """
 
 from transfer_queue.controller.explain.stalls import Stalls

@@ -70,11 +70,11 @@ class UnitMemory:
             return Wait([topics.UNITS], sentence, UnitUnavailable, role="writer", partitions=[name])
         stage = min(map(self._fields_held, request.rows))
         reserve = _reserve_for(stage)
-        self._check_can_ever_fit(request.size + request.held, name, reserve)
+        self._check_can_ever_fit(request.size + request.already_written, name, reserve)
         self._units.reply_soon()  # the open limits must close
 
         # A put that holds memory already, or has had its turn and been turned away after all, keeps its place.
-        keeps_place = request.again or request.held > 0
+        keeps_place = request.again or request.already_written > 0
         # Any other gives way to puts of its own stage, and to those that are nearer to finishing their rows.
         lines_ahead = self._lines.for_memory(from_stage=stage)
         is_its_turn = keeps_place or not self._lines.must_give_way(lines_ahead, caller, request.size)

@@ -5,11 +5,12 @@ A grant has a holder, which is a client, and a kind, which says how it is settle
 | kind     | made by                      | its rows are | consumed when              | if its holder dies         |
 |----------|------------------------------|--------------|----------------------------|----------------------------|
 | outright | get_meta                     | CONSUMED     | it is made                 | nothing changes            |
-| receipt  | get_meta, with self-clearing | TAKEN        | its fields have been read  | it is done, a little later |
-| lease    | consume                      | LEASED       | the holder acknowledges it | it fails, using an attempt |
-| step     | ShardedLoader                | LEASED       | the holder acknowledges it | it fails                   |
+| receipt  | get_meta, with self-clearing | TAKEN        | its fields have been read  | its rows are consumed soon |
+| lease    | consume                      | LEASED       | the holder acknowledges it | each row uses an attempt   |
+| step     | ShardedLoader                | LEASED       | the holder acknowledges it | its rows are DEALT again   |
 
-`_give_back` says where the rows of a failed grant go. The times for a receipt are in `handlers/grants.py`.
+A lease or a step fails when its holder dies, and `_give_back` says where its rows go. `controller/sessions.py` says
+when a holder counts as dead. The times for a receipt are in `handlers/grants.py`.
 """
 
 import numpy as np

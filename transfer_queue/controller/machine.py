@@ -1,6 +1,6 @@
 """The controller as a state machine: messages and the time go in; answers and journal entries come out.
 
-Each `on_…` method is one step. It ends by trying the parked calls that its changes may have unblocked.
+Each `on_…` method is one turn. It ends by trying the parked calls that its changes may have unblocked.
 
 A call takes effect once, however often it is sent. If it changes anything, its answer is kept as an outcome, in the
 same journal entry as its changes. A repeat of the call gets that outcome, until the client says that it has it.
@@ -61,7 +61,7 @@ class ControllerMachine:
         self.state.now = now
         client, remembered = self._sessions.open(hello)
         self._waiting.remove_client(client)  # it will ask again, by its new link
-        self._finish_step()
+        self._finish_turn()
         link = self.state.deployment.sessions[client].link
         return m.Welcome(client, link, remembered, self._config, self._units.roster())
 
@@ -69,7 +69,7 @@ class ControllerMachine:
         """Its lifeline has ended."""
         self.state.now = now
         self._end_session(client, said_goodbye)
-        self._finish_step()
+        self._finish_turn()
 
     def on_call(self, call: m.Call, now: float) -> bytes:
         """Returns the answer. For a call that is parked, the real answer is pushed later."""
@@ -84,7 +84,7 @@ class ControllerMachine:
             self._waiting.remove(caller)  # if this is a repeat
             self._waiting.add(Parked(caller, call.request, now, now + max(0, call.timeout), answer))
             answer = encode(m.Answer(call.seq, parked=True))
-        self._finish_step()
+        self._finish_turn()
         return answer
 
     # Units
@@ -97,13 +97,13 @@ class ControllerMachine:
         uncommitted = self._units.on_heartbeat(heartbeat)
         for writer, copies in self._sessions.review_uncommitted(uncommitted).items():
             self.outputs.pushes.append((writer, encode(m.StillWriting(copies))))
-        self._finish_step()
+        self._finish_turn()
         return None
 
     def on_unit_gone(self, token: str, now: float) -> None:
         self.state.now = now
         self._units.on_disconnect(token)
-        self._finish_step()
+        self._finish_turn()
 
     # Time
 
@@ -120,7 +120,7 @@ class ControllerMachine:
             self._keep_house(now)
         for call in self._waiting.pop_expired(now):
             self._push_error(call, call.wait.failure(now - call.since))
-        self._finish_step()
+        self._finish_turn()
         if keeps_house or now >= self._units.replies_due:
             limits = self._routes.capacity.memory.unit_limits()
             self.outputs.heartbeat_replies += self._units.due_replies(limits)
@@ -200,7 +200,7 @@ class ControllerMachine:
 
     # Parked calls
 
-    def _finish_step(self) -> None:
+    def _finish_turn(self) -> None:
         """Tries each parked call that may have been unblocked, oldest first. Serving one may unblock others."""
         while True:
             self._wake_announced()

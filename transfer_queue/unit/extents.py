@@ -26,7 +26,7 @@ the controller where its rows are now. `ExtentStore._reclaim` is where the two c
 
 The unit frees an extent without being given its extent key in three cases, and pins still apply in each. The
 controller may tell it to start over, after giving it up for lost; then it frees them all. A write's frames may not add
-up to its size. And a writer may allocate the same extent key again, which replaces its first attempt.
+up to its size. And a writer may `Allocate` the same extent key again, which replaces its first attempt.
 
 Memory is also reused when a live extent leaves it: spilling (`spill.py`) copies the extent to disk, and repacking
 (`repack.py`) copies it to a lower address. Both move only an allocation that has no pin. Neither waits for the

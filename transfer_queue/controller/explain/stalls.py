@@ -73,13 +73,15 @@ class Stalls:
 
     def _rows_held_back(self, partition: Partition, ready: ReadySet, spec: TakeSpec) -> list[Cause]:
         """Each reason why some rows are not ready for the take."""
-        slots = np.arange(partition.size)
+        slots = slice(0, partition.size)  # an array of slots would make each look-up a copy
         task = partition.task(spec.task)
         untaken = ready.untaken(slots)
         causes = []
         has_every_field = untaken.copy()
         for field in spec.fields:
-            present = partition.having([field], slots)
+            present = np.zeros(partition.size, bool)
+            if field in partition.columns:
+                present = partition.columns[field].present(slots)
             causes += _cause(partition, "missing_field", untaken & ~present, f"lack {field!r}")
             has_every_field &= present
         if spec.where:

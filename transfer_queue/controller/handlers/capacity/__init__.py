@@ -1,16 +1,16 @@
-"""Only `Capacity` makes a put wait.
+"""Only this package makes a put wait.
 
-A unit only keeps to the limits that `Capacity` gives it, and a client that can't place a copy only asks `Capacity`.
+A unit only keeps to the limits that it gets from here, and a client that can't place a copy only asks here.
 
 The rule is that the store always keeps room to finish the rows that it has. So new rows stop at each limit, and at
 the high-water mark of the memory. What is above that mark, the reserve, is for fields that are added to rows.
 
 A put meets two checks:
 
-1. Before it writes, the units' memory (`unit_memory`). It normally asks nobody: a unit takes its bytes if they fit
+1. Before it writes, the units' memory (`UnitMemory`). It normally asks nobody: a unit takes its bytes if they fit
    under its open limit, which is how full it may get without a ticket. A put that is turned away calls `await_space`,
    and waits there for a ticket, which keeps room for it.
-2. At its commit, `admit` checks the other limits (`commit_limits`): a partition's `max_bytes`, the store's rows, its
+2. At its commit, `CommitLimits.admit` checks the other limits: a partition's `max_bytes`, the store's rows, its
    large tags, and the controller's own memory.
 
 Puts that wait for one limit stand in one line, and are served in order, unless the first has stalled (`lines`).

@@ -82,12 +82,15 @@ class CommitLimits:
         """`total_storage_size`, or else the sum of the sizes of units that were wired by hand."""
         if self._settings.row_limit is not None:
             return self._settings.row_limit
+        units = self._state.catalog.units.values()
+        if not units:
+            return None
         total = 0
-        for unit in self._state.catalog.units.values():
+        for unit in units:
             if unit.info.row_limit is None:
                 return None
             total += unit.info.row_limit
-        return total or None
+        return total
 
     def _check_row_limit(self, puts: list[PreparedPut], caller: Caller) -> Wait | None:
         limit = self.row_limit

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -167,10 +166,9 @@ def test_a_few_small_survivors_do_not_keep_every_page_in_use(start_store):
 
     def repacked():
         assert intact(tq.kv_batch_get([f"k{number}" for number in range(600)], "metrics")) == list(range(600))
-        time.sleep(0.2)  # A pass skips what is pinned, so reading without a pause could put every pass off.
         return used(store) < 400_000
 
-    eventually(repacked)
+    eventually(repacked, 15)
 
 
 def test_pages_that_cannot_be_given_back_are_still_counted(testnet, tmp_path):

@@ -208,7 +208,7 @@ class UnitServer(Server):
     def on_tick(self) -> float:
         if self._heartbeat.crash is not None:  # a unit with no heartbeat is of no use, so the server fails with it
             raise self._heartbeat.crash
-        longest_wait = min(self._router.on_tick(), _SECONDS_BETWEEN_TIDYING)
+        longest_wait = self._router.on_tick()
 
         if self._frames.is_sending:
             self._frames.unpin_sent()
@@ -224,7 +224,9 @@ class UnitServer(Server):
             with self._lock:
                 self._extents.repacker.repack_some()
             return 0.0
-        return longest_wait
+        # Tidying must wake the server itself. If it waited for a request, it would follow a `Pin`, and repack nothing.
+        until_tidying = max(0.0, self._next_tidying - time.monotonic())
+        return min(longest_wait, until_tidying)
 
 
 def _listen_unix(name: str) -> socket.socket:

@@ -4,6 +4,13 @@
 # Deployments with different names can share a Ray cluster. TQCTL_NAME also sets this.
 name: default
 
+# The ports that the servers may listen on, such as 20000-20099. By default, any.
+ports: null
+
+# Which of its host's addresses each server listens on: an interface, such as ib0, or a network, such as 10.1.0.0/16. By
+# default it is the address that Ray uses.
+listen_on: null
+
 metrics:
   # Whether to serve Prometheus metrics from the controller's host.
   enabled: false
@@ -23,6 +30,8 @@ controller:
   # The controller's memory for keys, tags, shapes and tasks, in bytes or such as 8GiB. By default it is 20% of its
   # host's memory.
   max_memory: null
+  # Whether a unit on another host keeps a copy of the journal, to take over from a lost host.
+  standby: true
   # Where each host keeps the journal and the logs. By default it is the temporary folder.
   state_dir: null
 
@@ -30,8 +39,8 @@ backend:
   # The only backend is SimpleStorage.
   storage_backend: SimpleStorage
   SimpleStorage:
-    # How many units the deployment starts with.
-    num_data_storage_units: 2
+    # How many units there are. auto keeps at least two, and one on each node that has a client.
+    num_data_storage_units: auto
     # A limit on the number of rows that hold a field. By default there is none.
     total_storage_size: null
     # If this is set, units go only on the Ray nodes that have this resource.
@@ -42,8 +51,9 @@ backend:
     high_water: 0.75
     # Seconds before freed memory goes back to the system.
     keep_warm: 600
-    # How many copies each extent has. They go on different hosts where there are several.
-    replicas: 1
+    # How many copies each extent has. They go on different hosts where there are several. auto keeps two where the
+    # units span two hosts or more, and else one.
+    replicas: auto
     ssd_offload:
       # Whether a unit whose memory is full spills its oldest extents to disk.
       enabled: false

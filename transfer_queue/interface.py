@@ -128,7 +128,7 @@ def _attach(conf: Source) -> _Attachment:
     # A client that is built by hand has a layout of its own. This one follows the deployment's setting.
     del client.connection.overrides["layout"]
     try:
-        Admin.of(client.connection).await_units([])
+        Admin.of(client.connection).await_start()
         if started_with is not None:
             return _Attachment(client, started_with, found_on_ray)
         attached = _Attachment(client, client.connection.session.config, found_on_ray)

@@ -33,7 +33,11 @@ def test_the_defaults():
     config = OmegaConf.create(resolve())
     assert config.metrics == {"enabled": False, "port": 0} and config.controller.polling_mode is False
     units = config.backend.SimpleStorage
-    assert (units.total_storage_size, units.num_data_storage_units, units.required_node_resource) == (None, 2, None)
+    assert (units.total_storage_size, units.num_data_storage_units, units.required_node_resource) == (
+        None,
+        "auto",
+        None,
+    )
     assert (config.client.layout, config.client.timeout) == ("jagged", 60)
 
 
@@ -110,7 +114,8 @@ def test_verls_block_is_accepted(no_warnings):
         (storage(num_data_storage_units=0), "num_data_storage_units"),
         (storage(total_storage_size=1.5), "total_storage_size"),
         (storage(memory_per_host="lots"), "memory_per_host"),
-        (storage(replicas=3), "replicas"),
+        (storage(replicas=3, num_data_storage_units=2), "replicas"),
+        ({"ports": "20099-20000"}, "ports must be FIRST-LAST"),
         ({"metrics": True}, "metrics is a group"),
         ({"client": {"layout": "dense"}}, "client.layout"),
         ({"controller": {"sampler": "Nope"}}, "Could not find sampler Nope"),
@@ -239,7 +244,7 @@ def test_the_returned_config_is_accepted_although_its_sampler_cannot_be_imported
 def test_any_other_difference_warns_once_and_changes_nothing(start_store):
     start_store({"controller": {"polling_mode": True}})
     conf = {"controller": {"polling_mode": False}, **storage(replicas=3)}
-    with pytest.warns(UserWarning, match="polling_mode is True, not False.*replicas is 1, not 3") as caught:
+    with pytest.warns(UserWarning, match="polling_mode is True, not False.*replicas is 'auto', not 3") as caught:
         config = tq.init(conf)
     assert len(caught) == 1
     assert config.controller.polling_mode and config.backend.SimpleStorage.replicas == 1

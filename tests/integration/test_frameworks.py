@@ -75,7 +75,7 @@ def test_verl_attaches_with_its_whole_default_block_to_a_store_with_other_settin
         "MooncakeStore": {"auto_init": False},
     }
     conf = OmegaConf.create({"enable": True, "metrics": {"enabled": False, "port": 0}, "backend": backend})
-    with pytest.warns(UserWarning, match="num_data_storage_units is 2, not 8"):
+    with pytest.warns(UserWarning, match="num_data_storage_units is 'auto', not 8"):
         tq.init(conf)
     tq.kv_put("k", "p", {"x": 1})
     assert tq.kv_list() == {"p": {"k": {}}}

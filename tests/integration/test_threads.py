@@ -9,6 +9,7 @@ from support import eventually, intact, numbered
 import transfer_queue as tq
 from transfer_queue.cluster.services import unit_settings
 from transfer_queue.config import resolve
+from transfer_queue.net.listening import Interface
 from transfer_queue.runtime.state_folder import StateFolder
 from transfer_queue.unit.server import UnitServer
 
@@ -25,7 +26,7 @@ def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path
         raise RuntimeError("Ray does not answer")
 
     state_folder = StateFolder(tmp_path / "unit")
-    unit = UnitServer("127.0.0.1", unit_settings(SMALL_UNITS, "extra"), state_folder, fail_to_ask_ray)
+    unit = UnitServer(Interface("127.0.0.1"), unit_settings(SMALL_UNITS, "extra"), state_folder, fail_to_ask_ray)
     unit.start(lambda *_: None)
     try:
         store.kill("controller")
@@ -41,7 +42,7 @@ def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path
 def test_a_unit_that_could_not_save_its_controller_joins_when_asked_again(start_store, tmp_path):
     store = start_store(num_data_storage_units=1)
     state_folder = StateFolder(tmp_path / "unit")
-    unit = UnitServer("127.0.0.1", unit_settings(SMALL_UNITS, "extra"), state_folder)
+    unit = UnitServer(Interface("127.0.0.1"), unit_settings(SMALL_UNITS, "extra"), state_folder)
     unit.start(lambda *_: None)
     try:
         state_folder.path.rename(tmp_path / "away")

@@ -304,7 +304,7 @@ def test_a_deployment_outlives_the_worker_that_started_it_and_ends_with_the_job(
 
 
 RACER = """
-import os, sys, time, ray, transfer_queue as tq
+import os, sys, ray, transfer_queue as tq
 
 class Newest(tq.BaseSampler):
     def sample(self, ready_indexes, batch_size, *args, **kwargs):
@@ -314,9 +314,6 @@ ray.init(log_to_driver=False)
 print("ready", flush=True)
 sys.stdin.readline()
 config = tq.init({"controller": {"sampler": Newest}})
-while len(config.backend.SimpleStorage.zmq_info) < 2:  # The program that attaches returns as soon as one unit serves.
-    time.sleep(0.05)
-    config = tq.init()
 print(config.controller.zmq_info.endpoint.pid, len(config.backend.SimpleStorage.zmq_info), flush=True)
 sys.stdin.read()
 os._exit(0)  # with no chance to clean up

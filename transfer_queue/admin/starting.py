@@ -131,11 +131,12 @@ def _running_ray(name: str, ray: RayChoice) -> str | None:
 def _await_serving(record: Record, asked: Config, is_new: bool) -> Startup:
     location = location_of(record)
     with location.connect(timeout=ANSWER_SECONDS) as admin:
-        admin.await_units([])
+        admin.await_start()
         status = admin.status()
         settings = admin.config()
-    # Scaling changes the number of units, and leaves the settings as they were.
-    settings["backend"]["SimpleStorage"]["num_data_storage_units"] = len(status.units) + len(status.missing_units)
+    storage = settings["backend"]["SimpleStorage"]
+    if storage["num_data_storage_units"] != "auto":  # Scaling changes the number, and leaves the settings as they were.
+        storage["num_data_storage_units"] = len(status.units) + len(status.missing_units)
     return Startup(
         location=location,
         is_new=is_new,

@@ -68,7 +68,7 @@ class Admin:
 
     def __init__(self, controller: Endpoint, name: str = "tqctl", allow_pickle: bool = False, **settings: Any) -> None:
         """Connects on first use. `settings` are any of the `client.*` keys, such as `timeout`."""
-        self.connection = Connection(controller, name, settings, allow_pickle)
+        self.connection = Connection(controller, name, settings, allow_pickle, is_operator=True)
 
     @classmethod
     def of(cls, connection: Connection) -> "Admin":
@@ -259,6 +259,10 @@ class Admin:
     def await_units(self, names: Sequence[str], timeout: float | None = None) -> None:
         """Waits until the units with these names serve, and at least one unit does."""
         self._call(m.AwaitUnits(list(names)), None, timeout)
+
+    def await_start(self) -> None:
+        """Waits until the deployment has the units that it starts with, if another process is still starting it."""
+        self._call(m.AwaitUnits([], until_started=True), None)
 
     def drain(self, unit: str, progress: Callable[[int], None] = lambda left: None, timeout: float = 60.0) -> None:
         """Moves everything off the unit and removes it from service, or on failure puts it back. Its process stays.

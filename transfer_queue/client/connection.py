@@ -25,23 +25,30 @@ T = TypeVar("T")
 class Connection:
     """Says how to reach a controller, and has one session for each process. It can be pickled.
 
-    `overrides` are the `client.*` settings in which this client differs from its deployment.
+    `overrides` are the `client.*` settings in which this client differs from its deployment. An operator's client,
+    such as `tqctl`, is only passing, so its node is not given a unit.
     """
 
     def __init__(
-        self, controller: Endpoint, name: str, overrides: Mapping[str, Any], allow_pickle: bool = True
+        self,
+        controller: Endpoint,
+        name: str,
+        overrides: Mapping[str, Any],
+        allow_pickle: bool = True,
+        is_operator: bool = False,
     ) -> None:
         self.controller = controller
         self.name = name
         self.overrides = dict(overrides)
         self.allow_pickle = allow_pickle
+        self.is_operator = is_operator
         self.closed = False
         # Both are by process id. A forked child must not use its parent's lock, which may have been held at the fork.
         self._sessions: dict[int, Session] = {}
         self._locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.controller, self.name, self.overrides, self.allow_pickle)
+        return Connection, (self.controller, self.name, self.overrides, self.allow_pickle, self.is_operator)
 
     @property
     def session(self) -> Session:
@@ -98,7 +105,9 @@ class Connection:
         pid = os.getpid()
         with self._locks.setdefault(pid, threading.Lock()):
             if pid not in self._sessions:
-                self._sessions[pid] = Session(self.controller, self.name, self.overrides, self.allow_pickle)
+                self._sessions[pid] = Session(
+                    self.controller, self.name, self.overrides, self.allow_pickle, self.is_operator
+                )
                 weakref.finalize(self, self._sessions[pid].close)
         return self._sessions[pid]
 

@@ -31,6 +31,7 @@ from transfer_queue.errors import (
     TransferQueueError,
     Unreachable,
 )
+from transfer_queue.net.listening import own_addresses
 from transfer_queue.net.pools import Disconnected
 from transfer_queue.net.stream import Check, Stream
 from transfer_queue.protocol import messages as m
@@ -103,13 +104,16 @@ class HasExtents(Protocol):
 class Session:
     """Is shared by all the threads and event loops of one process."""
 
-    def __init__(self, controller: Endpoint, name: str, overrides: Mapping[str, Any], allow_pickle: bool) -> None:
+    def __init__(
+        self, controller: Endpoint, name: str, overrides: Mapping[str, Any], allow_pickle: bool, is_operator: bool
+    ) -> None:
         self.controller = controller
         self.pid = os.getpid()
         self.config: dict[str, Any] = {}  # The deployment's, once the session has connected.
         self._name = name
         self._overrides = overrides
         self._allow_pickle = allow_pickle
+        self._is_operator = is_operator
         self._settings: ClientSettings | None = None
 
         self.roster: dict[int, m.UnitEntry] = {}
@@ -369,7 +373,10 @@ class Session:
     # The lifeline's thread calls the methods below. `lifeline.LifelineListener` says when.
 
     def hello(self, host: str, client: int | None) -> m.Hello:
-        return m.Hello(self._name, host, self.pid, client, next(self._extent_numbers))
+        hello = m.Hello(self._name, host, self.pid, client, next(self._extent_numbers))
+        if not self._is_operator:
+            hello.addresses = list(own_addresses())
+        return hello
 
     def on_welcome(self, welcome: m.Welcome) -> None:
         self.config = welcome.config

@@ -23,7 +23,6 @@ from transfer_queue.errors import TimedOut, TransferQueueError, Unreachable
 from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 from transfer_queue.runtime.state_folder import StateFolder, state_folder_path
 from transfer_queue.runtime.threads import supervised
-from transfer_queue.unit.extents import UnitSettings
 from transfer_queue.unit.server import UnitServer
 
 START_SECONDS = 120.0
@@ -63,15 +62,16 @@ class ControllerName:
 class _ServerActor:
     """What the controller's actor and a unit's have in common: a state folder, and a way to end."""
 
-    def __init__(self, state_dir: str | None) -> None:
+    def __init__(self, config: Config) -> None:
+        self._config = config
         context = ray.get_runtime_context()
         self._handle: Any = context.current_actor
         with warnings.catch_warnings():
             # Ray uses a deprecated call of its own here, and would tell the user.
             warnings.simplefilter("ignore")
             self._is_restart = bool(context.was_current_actor_reconstructed)
-        self._host: str = ray.util.get_node_ip_address()
-        self._folder = state_folder_path(str(context.get_actor_id()), state_dir)
+        self._interface = services.interface_for(config, ray.util.get_node_ip_address())
+        self._folder = state_folder_path(str(context.get_actor_id()), config["controller"]["state_dir"])
         self._state_folder: StateFolder | None = None
 
     def retire(self) -> None:
@@ -108,8 +108,7 @@ class ControllerActor(_ServerActor):
         chosen = {"polling_mode": polling_mode}
         if sampler is not None:
             chosen["sampler"] = sampler
-        self._config = config or resolve({"controller": chosen})
-        super().__init__(self._config["controller"]["state_dir"])
+        super().__init__(config or resolve({"controller": chosen}))
         self._starter = starter
         self._retiring = threading.Lock()
         self._launch = Launch("the controller", self._check, self._start)
@@ -148,11 +147,11 @@ class ControllerActor(_ServerActor):
     def _check(self) -> None:
         if self._is_restart:
             services.check_journal(self._folder)
-            services.check_ports(self._claim_folder())
+            services.check_port(self._claim_folder())
         self._claim_folder().check_room()
 
     def _start(self) -> services.ControllerService:
-        return services.ControllerService(self._host, self._config, self._claim_folder())
+        return services.ControllerService(self._interface, self._config, self._claim_folder())
 
     def _watch_job(self) -> None:
         while True:
@@ -167,24 +166,22 @@ class ControllerActor(_ServerActor):
 class UnitActor(_ServerActor):
     """Holds a unit.
 
-    `deployment.start` gives it `settings` and a `controller` to join. A program that starts its own actors gives at
-    most `storage_unit_size`, a limit on rows, and its client introduces the unit to the controller.
+    `deployment.start` gives it a `name`, a `config` and a `controller` to join. A program that starts its own actors
+    gives at most `storage_unit_size`, a limit on rows, and its client introduces the unit to the controller.
     """
 
     def __init__(
         self,
         storage_unit_size: int | None = None,
         *,
-        settings: UnitSettings | None = None,
-        state_dir: str | None = None,
+        name: str | None = None,
+        config: Config | None = None,
         controller: ControllerName | None = None,
     ) -> None:
-        super().__init__(state_dir)
+        super().__init__(config or packaged())
         self._controller = controller
-        if settings is None:
-            name = f"unit-{self._folder.name[:_NAME_DIGITS]}"
-            settings = services.unit_settings(packaged(), name, row_limit=storage_unit_size)
-        self._settings = settings
+        name = name or f"unit-{self._folder.name[:_NAME_DIGITS]}"
+        self._settings = services.unit_settings(self._config, name, row_limit=storage_unit_size)
         self._launch = Launch(self._settings.name, self._check, self._start)
         self._launch.begin(self._is_restart)
         if controller is not None:
@@ -203,7 +200,7 @@ class UnitActor(_ServerActor):
         self._claim_folder().check_room()
 
     def _start(self) -> UnitServer:
-        return services.start_unit(self._host, self._settings, self._claim_folder(), self._follow_controller)
+        return services.start_unit(self._interface, self._settings, self._claim_folder(), self._follow_controller)
 
     def _follow_controller(self) -> None:
         """Waits while the controller starts or restarts, and ends this unit once it is gone for good."""

@@ -25,9 +25,8 @@ from transfer_queue.cluster.actors import (
     process_zmq_server_info,
 )
 from transfer_queue.cluster.discovery import NAMESPACE
-from transfer_queue.cluster.services import unit_settings
 from transfer_queue.cluster.starter import Starter
-from transfer_queue.config import Config, checked
+from transfer_queue.config import Config, checked, published
 from transfer_queue.errors import ConfigError, InvalidRequest, TransferQueueError, Unreachable
 from transfer_queue.protocol.endpoint import Endpoint
 
@@ -62,7 +61,7 @@ def start(config: Config, detached: bool, nodes: Sequence[str] | None = None) ->
     Unless it is `detached`, it ends with this process's job. `nodes` has the ids of the nodes that may hold units.
     """
     storage = checked(config).backend.storage
-    node_ids = placement.choose_nodes(storage, storage.num_data_storage_units, allowed=nodes)
+    node_ids = placement.choose_nodes(storage, storage.starting_units, allowed=nodes)
     nodes_by_unit = {f"unit-{number}": node_id for number, node_id in enumerate(node_ids)}
 
     starter = None
@@ -107,8 +106,8 @@ def scale(name: str, admin: Admin, count: int, progress: Callable[[str, int], No
     status = admin.status()
     controller = _require_controller(name)
     storage = checked(config).backend.storage
-    if count < storage.replicas:
-        raise InvalidRequest(f"the deployment needs at least {storage.replicas} units, not {count}")
+    if count < storage.least_copies:
+        raise InvalidRequest(f"the deployment needs at least {storage.least_copies} units, not {count}")
 
     present = [unit.id for unit in status.units] + status.missing_units
     for unit in reversed(present[count:]):
@@ -207,9 +206,7 @@ def _create_units(
             memory=1,  # With a soft affinity, Ray places an actor that asks for nothing at random.
             scheduling_strategy=placement.scheduling_strategy(node_id, settings.backend.storage.required_node_resource),
         )
-        units[name] = unit_class.remote(
-            settings=unit_settings(config, name), state_dir=settings.controller.state_dir, controller=controller_name
-        )
+        units[name] = unit_class.remote(name=name, config=published(config), controller=controller_name)
         created.append(units[name])
     process_zmq_server_info({"controller": controller, **units})  # This raises if any of them fails to start.
     return units

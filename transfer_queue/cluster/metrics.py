@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster.scrapes import ScrapeServer, response
 from transfer_queue.errors import ConfigError, TransferQueueError
-from transfer_queue.net.server import listen_tcp
+from transfer_queue.net.listening import Interface
 from transfer_queue.protocol import reports
 from transfer_queue.protocol.endpoint import join_address
 from transfer_queue.runtime.state_folder import StateFolder
@@ -108,7 +108,12 @@ class MetricsEndpoint(Collector):
     """Serves the metrics from a thread of its own, until `stop` is called."""
 
     def __init__(
-        self, admin: Admin, host: str, port: int, state_folder: StateFolder, on_crash: Callable[[BaseException], None]
+        self,
+        admin: Admin,
+        interface: Interface,
+        port: int,
+        state_folder: StateFolder,
+        on_crash: Callable[[BaseException], None],
     ) -> None:
         self._admin = admin
         self._log = state_folder.log
@@ -121,7 +126,7 @@ class MetricsEndpoint(Collector):
         self._listener: socket.socket | None = None
         if earlier_port is None:
             try:
-                self._listener = listen_tcp(host, port)
+                self._listener = interface.listen(port)
             except OSError as error:
                 raise ConfigError(f"metrics.port {port} can't be used: {error}") from error
             port = self._listener.getsockname()[1]
@@ -130,10 +135,10 @@ class MetricsEndpoint(Collector):
             # The controller has restarted, and Prometheus still looks at the same port. If it is taken, `_serve` waits.
             port = earlier_port
             with contextlib.suppress(OSError):
-                self._listener = listen_tcp(host, port)
-        self._host = host
+                self._listener = interface.listen(port)
+        self._interface = interface
         self._port = port
-        self.address = join_address(host, port)
+        self.address = join_address(interface.host, port)
         supervised("tq-metrics", self._serve, on_crash)
 
     def collect(self) -> Iterator[Metric]:
@@ -154,7 +159,7 @@ class MetricsEndpoint(Collector):
             if self._stopped.wait(_PORT_RETRY_SECONDS):
                 return
             with contextlib.suppress(OSError):
-                self._listener = listen_tcp(self._host, self._port)
+                self._listener = self._interface.listen(self._port)
         ScrapeServer(self._listener, self._respond).serve_until(self._stopped.is_set)
 
     def _respond(self) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from transfer_queue.config import Config, checked
 from transfer_queue.config.sizes import parse_bytes
-from transfer_queue.net.server import listen_tcp
+from transfer_queue.net.listening import Interface, address_on
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.runtime.host_memory import host_memory
 from transfer_queue.runtime.state_folder import StateFolder, temporary_folder
@@ -27,6 +27,15 @@ _HOSTS_TEMPORARY_FOLDER = ""
 def die(error: BaseException | None = None) -> NoReturn:
     """Ends a server whose thread has failed. Whoever started this process starts it again."""
     os._exit(1)
+
+
+def interface_for(config: Config, usual_host: str) -> Interface:
+    """Works out where a server on this host listens. `usual_host` is its address unless `listen_on` is set."""
+    settings = checked(config)
+    host = usual_host
+    if settings.listen_on is not None:
+        host = address_on(settings.listen_on)
+    return Interface(host, settings.port_range())
 
 
 def unit_settings(config: Config, name: str, row_limit: int | None = None) -> UnitSettings:
@@ -50,14 +59,17 @@ def unit_settings(config: Config, name: str, row_limit: int | None = None) -> Un
 
 
 def start_unit(
-    host: str, settings: UnitSettings, state_folder: StateFolder, on_orphaned: Callable[[], None] | None = None
+    interface: Interface,
+    settings: UnitSettings,
+    state_folder: StateFolder,
+    on_orphaned: Callable[[], None] | None = None,
 ) -> UnitServer:
     """Starts a unit's server in this process. It calls `on_orphaned` when it has lost its controller."""
     if settings.budget == _HOSTS_BUDGET:
         settings.budget = int(host_memory() * _UNITS_MEMORY_SHARE)
     if settings.spill_path == _HOSTS_TEMPORARY_FOLDER:
         settings.spill_path = str(temporary_folder())
-    server = UnitServer(host, settings, state_folder, on_orphaned)
+    server = UnitServer(interface, settings, state_folder, on_orphaned)
     server.start(die)
     gc.freeze()  # Collections are short if they skip the objects that starting has made.
     return server
@@ -72,28 +84,27 @@ def check_journal(folder: Path) -> None:
             )
 
 
-def check_ports(state_folder: StateFolder) -> None:
-    """Raises if a restarted controller can't have the ports at which its clients know it."""
+def check_port(state_folder: StateFolder) -> None:
+    """Raises if a restarted controller can't have the port at which its clients know it."""
     endpoint = state_folder.load("endpoint", Endpoint)
     assert endpoint is not None
-    for port in (endpoint.port, endpoint.stream):
-        try:
-            listen_tcp(endpoint.host, port).close()
-        except OSError as error:
-            raise OSError(f"its port {port} can't be used: {os.strerror(error.errno or 0)}") from None
+    try:
+        Interface(endpoint.host).listen(endpoint.stream).close()
+    except OSError as error:
+        raise OSError(f"its port {endpoint.stream} can't be used: {os.strerror(error.errno or 0)}") from None
 
 
 class ControllerService:
     """The controller's server, with the mover and the metrics endpoint that run beside it."""
 
-    def __init__(self, host: str, config: Config, state_folder: StateFolder) -> None:
+    def __init__(self, interface: Interface, config: Config, state_folder: StateFolder) -> None:
         # A unit's process imports this module too, and has no use for these.
         from transfer_queue.client.admin import Admin
         from transfer_queue.client.mover import Mover
         from transfer_queue.controller.server import ControllerServer
         from transfer_queue.controller.settings import ControllerSettings
 
-        self.server = ControllerServer(host, ControllerSettings.of(config, host_memory()), state_folder)
+        self.server = ControllerServer(interface, ControllerSettings.of(config, host_memory()), state_folder)
         self.server.start(die)
         self.endpoint = self.server.endpoint
         self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")
@@ -103,7 +114,7 @@ class ControllerService:
         if metrics.enabled:
             from transfer_queue.cluster.metrics import MetricsEndpoint
 
-            metrics_endpoint = MetricsEndpoint(self.admin, host, metrics.port, state_folder, die)
+            metrics_endpoint = MetricsEndpoint(self.admin, interface, metrics.port, state_folder, die)
             self._companions.append(metrics_endpoint)
             self.server.metrics_endpoint = metrics_endpoint.address
         gc.freeze()  # Collections are short if they skip the objects that starting has made.

@@ -21,7 +21,6 @@ from transfer_queue.config import Config, checked, resolve
 from transfer_queue.errors import TransferQueueError
 from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 from transfer_queue.runtime.state_folder import StateFolder
-from transfer_queue.unit.extents import UnitSettings
 
 # Where a server runs: the host's address, and the words that go before a command to run it there.
 Place = tuple[str, Sequence[str]]
@@ -86,7 +85,7 @@ class Standalone:
         self._folder.cleanup()
 
     def _start_units(self, places: Sequence[Place]) -> None:
-        count = checked(self.config).backend.storage.num_data_storage_units
+        count = checked(self.config).backend.storage.starting_units
         names = [f"unit-{number}" for number in range(count)]
         for number, name in enumerate(names):
             self._places[name] = places[number % len(places)]
@@ -99,8 +98,7 @@ class Standalone:
         if name == _CONTROLLER:
             start_server = functools.partial(_start_controller, host, self.folder(name), self.config)
         else:
-            settings = services.unit_settings(self.config, name)
-            start_server = functools.partial(_start_unit, host, self.folder(name), settings, self.endpoint)
+            start_server = functools.partial(_start_unit, host, self.folder(name), self.config, name, self.endpoint)
 
         command = [*prefix, sys.executable, "-m", __name__]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -115,11 +113,12 @@ class Standalone:
 
 
 def _start_controller(host: str, folder: Path, config: Config) -> Endpoint:
-    return services.ControllerService(host, config, StateFolder(folder)).endpoint
+    return services.ControllerService(services.interface_for(config, host), config, StateFolder(folder)).endpoint
 
 
-def _start_unit(host: str, folder: Path, settings: UnitSettings, controller: Endpoint) -> Endpoint:
-    unit = services.start_unit(host, settings, StateFolder(folder))
+def _start_unit(host: str, folder: Path, config: Config, name: str, controller: Endpoint) -> Endpoint:
+    settings = services.unit_settings(config, name)
+    unit = services.start_unit(services.interface_for(config, host), settings, StateFolder(folder))
     unit.join(controller)
     return unit.endpoint
 

@@ -37,7 +37,8 @@ def resolve(conf: "Source" = None) -> Config:
         raise ConfigError(f"backend.storage_backend is {backend!r}, but the only backend is SimpleStorage")
 
     storage = settings.backend.storage
-    if storage.replicas > storage.num_data_storage_units:
+    settings.port_range()
+    if storage.least_copies > storage.starting_units:
         raise ConfigError(f"{storage.replicas} replicas need that many units, not {storage.num_data_storage_units}")
 
     # The servers work out the sizes and the samplers again. Doing it here reports a mistake before any server starts.

@@ -8,6 +8,7 @@ Every client loads this module, so it imports nothing heavy.
 """
 
 import enum
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -76,6 +77,10 @@ class ControllerGroup(Struct):
             " By default it is 20% of its host's memory."
         ),
     ] = None
+    standby: Annotated[
+        bool,
+        Meta(description="Whether a unit on another host keeps a copy of the journal, to take over from a lost host."),
+    ] = True
     state_dir: Annotated[
         Folder,
         Meta(description="Where each host keeps the journal and the logs. By default it is the temporary folder."),
@@ -103,9 +108,9 @@ class StorageGroup(Struct):
     """The `backend.SimpleStorage.*` settings."""
 
     num_data_storage_units: Annotated[
-        int,
-        Meta(ge=1, le=4096, description="How many units the deployment starts with."),
-    ] = 2
+        Annotated[int, Meta(ge=1, le=4096)] | Literal["auto"],
+        Meta(description="How many units there are. auto keeps at least two, and one on each node that has a client."),
+    ] = "auto"
     total_storage_size: Annotated[
         Positive | None,
         Meta(description="A limit on the number of rows that hold a field. By default there is none."),
@@ -130,10 +135,26 @@ class StorageGroup(Struct):
         Meta(ge=0, description="Seconds before freed memory goes back to the system."),
     ] = 600
     replicas: Annotated[
-        Positive,
-        Meta(description="How many copies each extent has. They go on different hosts where there are several."),
-    ] = 1
+        Positive | Literal["auto"],
+        Meta(
+            description="How many copies each extent has. They go on different hosts where there are several."
+            " auto keeps two where the units span two hosts or more, and else one."
+        ),
+    ] = "auto"
     ssd_offload: OffloadGroup = field(default_factory=OffloadGroup)
+
+    @property
+    def least_copies(self) -> int:
+        """How many copies each extent has even on one host, and so how few units there may be."""
+        if self.replicas == "auto":
+            return 1
+        return self.replicas
+
+    @property
+    def starting_units(self) -> int:
+        if self.num_data_storage_units == "auto":
+            return max(2, self.least_copies)
+        return self.num_data_storage_units
 
 
 class BackendGroup(Struct):
@@ -193,10 +214,30 @@ class Settings(Struct):
             description="Deployments with different names can share a Ray cluster. TQCTL_NAME also sets this.",
         ),
     ] = "default"
+    ports: Annotated[
+        str | None,
+        Meta(description="The ports that the servers may listen on, such as 20000-20099. By default, any."),
+    ] = None
+    listen_on: Annotated[
+        str | None,
+        Meta(
+            description="Which of its host's addresses each server listens on: an interface, such as ib0, or a network,"
+            " such as 10.1.0.0/16. By default it is the address that Ray uses."
+        ),
+    ] = None
     metrics: MetricsGroup = field(default_factory=MetricsGroup)
     controller: ControllerGroup = field(default_factory=ControllerGroup)
     backend: BackendGroup = field(default_factory=BackendGroup)
     client: ClientGroup = field(default_factory=ClientGroup)
+
+    def port_range(self) -> range | None:
+        """Returns `ports` as numbers. Raises ConfigError unless it is FIRST-LAST."""
+        if self.ports is None:
+            return None
+        bounds = re.fullmatch(r"\s*([0-9]{1,5})\s*-\s*([0-9]{1,5})\s*", self.ports)
+        if bounds is None or not 1 <= int(bounds[1]) <= int(bounds[2]) <= 65535:
+            raise ConfigError(f"ports must be FIRST-LAST, such as 20000-20099, not {self.ports!r}")
+        return range(int(bounds[1]), int(bounds[2]) + 1)
 
 
 DEFAULTS = Settings()
@@ -224,7 +265,7 @@ class ClientSettings(ClientGroup, kw_only=True):
 
     @classmethod
     def of(cls, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> "ClientSettings":
-        replicas = config["backend"]["SimpleStorage"]["replicas"]
+        replicas = checked(config).backend.storage.least_copies
         try:
             return msgspec.convert({**config["client"], **overrides, "replicas": replicas}, cls)
         except msgspec.ValidationError as error:

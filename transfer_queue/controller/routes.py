@@ -45,7 +45,7 @@ class Routes:
     ) -> None:
         self.counters: Counter[str] = Counter()
         self.sessions = Sessions(state)
-        self.units = Membership(state, settings.unit_lost_after, log.info)
+        self.units = Membership(state, settings, log.info)
         self.grants = GrantKeeper(state, self.counters)
         self._samplers = Samplers(state, settings)
         stalls = Stalls(state, self.sessions.describe)

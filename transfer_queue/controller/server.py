@@ -18,7 +18,8 @@ from transfer_queue.controller.journal import Journal
 from transfer_queue.controller.machine import ControllerMachine
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.errors import InvalidRequest, Paused, TransferQueueError
-from transfer_queue.net.server import Malformed, Peer, Server, decode, listen_tcp
+from transfer_queue.net.listening import Interface
+from transfer_queue.net.server import Malformed, Peer, Server, decode
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import MAX_CONTROLLER_MESSAGE
@@ -40,7 +41,7 @@ class ControllerServer(Server):
     the reason. Clients ask again until their deadlines.
     """
 
-    def __init__(self, host: str, settings: ControllerSettings, folder: StateFolder) -> None:
+    def __init__(self, interface: Interface, settings: ControllerSettings, folder: StateFolder) -> None:
         self._folder = folder
         self._journal = Journal(folder, settings.replicas)
         self._pause: Paused | None = None
@@ -57,8 +58,10 @@ class ControllerServer(Server):
         self._machine.reporter.describe_process = self._describe
         self._machine.reporter.read_log = folder.read_log
 
-        known = folder.load("endpoint", Endpoint) or Endpoint("controller", host, 0, 0, secrets.token_hex(32), 0)
-        listener = _listen_again(known)
+        known = folder.load("endpoint", Endpoint) or Endpoint(
+            "controller", interface.host, 0, 0, secrets.token_hex(32), 0
+        )
+        listener = _listen_again(interface, known.stream)
         super().__init__(known.token, [listener], MAX_CONTROLLER_MESSAGE, folder.log)
         port = listener.getsockname()[1]
         self.endpoint = msgspec.structs.replace(known, port=port, stream=port, pid=os.getpid())
@@ -245,11 +248,11 @@ class ControllerServer(Server):
         )
 
 
-def _listen_again(at: Endpoint) -> socket.socket:
+def _listen_again(interface: Interface, port: int) -> socket.socket:
     deadline = time.monotonic() + _REBIND_SECONDS
     while True:
         try:
-            return listen_tcp(at.host, at.stream)
+            return interface.listen(port)
         except OSError as error:
             if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
                 raise

@@ -181,5 +181,5 @@ class Sessions:
         statuses = []
         for client, attached in self.attached.items():
             hello = attached.hello
-            statuses.append(ClientStatus(hello.name, hello.host, hello.pid, sorted(tasks[client])))
+            statuses.append(ClientStatus(hello.name, hello.host, hello.pid, sorted(tasks[client]), hello.addresses))
         return statuses

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import zmq
 
-from transfer_queue.net.server import BACKLOG, GREETING_SECONDS, Malformed, Server
+from transfer_queue.net.server import GREETING_SECONDS, Malformed, Server
 from transfer_queue.net.stream import objection
 from transfer_queue.protocol.endpoint import join_address
 from transfer_queue.protocol.limits import MAX_UNIT_MESSAGE
@@ -43,7 +43,9 @@ class Router:
     `on_request` is given the route to reply by, and the request's first frame. It may read the others from `socket`.
     """
 
-    def __init__(self, host: str, server: Server, on_request: Callable[[bytes, bytes], None]) -> None:
+    def __init__(self, listener: socket.socket, server: Server, on_request: Callable[[bytes, bytes], None]) -> None:
+        """ZMQ takes the listener over, and closes it in the end."""
+        host, self.port, *_ = listener.getsockname()
         self._server = server
         self._on_request = on_request
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -56,13 +58,13 @@ class Router:
         self.socket.zap_domain = b"transfer_queue"
         self.socket.maxmsgsize = MAX_UNIT_MESSAGE
         self.socket.handshake_ivl = int(GREETING_SECONDS * 1000)
-        self.socket.backlog = BACKLOG
         self.socket.tcp_keepalive = 1
         self.socket.ipv6 = ":" in host
         events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self._monitor = self.socket.get_monitor_socket(events)
-        self.socket.bind(f"tcp://{join_address(host, 0)}")
-        self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        listener.setblocking(False)
+        self.socket.set(zmq.USE_FD, listener.detach())
+        self.socket.bind(f"tcp://{join_address(host, self.port)}")
 
         self._handshakes = 0  # How many are under way.
         self._newcomers: set[int] = set()  # The descriptors accepted since the last time that none was under way.

@@ -19,6 +19,7 @@ from typing import TypeVar
 
 import msgspec
 
+from transfer_queue.net.listening import BACKLOG
 from transfer_queue.net.stream import MAX_GREETING, objection, tune_tcp
 from transfer_queue.protocol.framing import HEADER, framed
 from transfer_queue.runtime.threads import supervised
@@ -26,7 +27,6 @@ from transfer_queue.runtime.threads import supervised
 T = TypeVar("T")
 
 GREETING_SECONDS = 10.0
-BACKLOG = 4096
 
 _LONGEST_WAIT_SECONDS = 1.0
 _NO_DESCRIPTOR_PAUSE_SECONDS = 0.001
@@ -55,13 +55,6 @@ class Peer:
         self.outgoing = bytearray()
         self.admitted = False
         self.closed = False
-
-
-def listen_tcp(host: str, port: int = 0) -> socket.socket:
-    family = socket.AF_INET
-    if ":" in host:
-        family = socket.AF_INET6
-    return socket.create_server((host, port), family=family, backlog=BACKLOG)
 
 
 def _allow_many_descriptors() -> None:

@@ -425,6 +425,7 @@ class AwaitUnits(Message):
     """Waits until these units serve, and at least one."""
 
     names: list[Name]
+    until_started: bool = False  # also until as many units have joined as the deployment starts with
 
 
 class Drain(Message):
@@ -515,6 +516,7 @@ class Hello(Message):
     pid: int
     client: int | None = None  # to resume
     next_extent_number: Count = 0
+    addresses: list[Name] = []  # all of its host's, which tell its Ray node; an operator's client gives none
 
 
 class Roster(Message):

@@ -56,6 +56,7 @@ class ClientStatus(Struct):
     host: str
     pid: int
     tasks: list[tuple[str, str]]  # each partition and task that it has lately asked for rows of
+    addresses: list[str] = []  # all of its host's; an operator's client gives none
 
 
 class Latency(Struct):

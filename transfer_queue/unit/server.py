@@ -21,8 +21,9 @@ from collections.abc import Callable
 import msgspec
 
 from transfer_queue.errors import InvalidRequest, TransferQueueError
+from transfer_queue.net.listening import BACKLOG, Interface
 from transfer_queue.net.router import Router
-from transfer_queue.net.server import BACKLOG, Malformed, Peer, Server, decode, listen_tcp
+from transfer_queue.net.server import Malformed, Peer, Server, decode
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.framing import framed
@@ -50,7 +51,7 @@ class UnitServer(Server):
 
     def __init__(
         self,
-        host: str,
+        interface: Interface,
         settings: UnitSettings,
         state_folder: StateFolder,
         on_orphaned: Callable[[], None] | None = None,
@@ -62,7 +63,7 @@ class UnitServer(Server):
         self._pins: defaultdict[Peer, list[Allocation]] = defaultdict(list)  # of the clients on this host, by stream
         self._next_tidying = 0.0
 
-        tcp_listener = listen_tcp(host)
+        tcp_listener = interface.listen()
         listeners = [tcp_listener]
         unix_name = f"transfer-queue-{secrets.token_hex(16)}"
         if sys.platform == "linux":
@@ -70,11 +71,13 @@ class UnitServer(Server):
         # Each start has a new token, so that nothing meant for an earlier one is accepted.
         token = secrets.token_hex(32)
         super().__init__(token, listeners, MAX_UNIT_MESSAGE, state_folder.log)
-        self._router = Router(host, self, self._on_zmq_request)
+        self._router = Router(interface.listen(), self, self._on_zmq_request)
         self._frames = FrameTransfers(self._router, self._extents, self._lock)
 
         tcp_port = tcp_listener.getsockname()[1]
-        self.endpoint = Endpoint(settings.name, host, self._router.port, tcp_port, token, os.getpid(), unix_name)
+        self.endpoint = Endpoint(
+            settings.name, interface.host, self._router.port, tcp_port, token, os.getpid(), unix_name
+        )
         info = m.UnitInfo(
             endpoint=self.endpoint,
             budget=settings.budget,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from transfer_queue.controller.parked import Wait
+from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.state import changes as ch
 from transfer_queue.controller.state import topics
 from transfer_queue.controller.state.apply import record
@@ -42,10 +43,11 @@ class UnitHealth:
 
 
 class Membership:
-    def __init__(self, state: State, unit_lost_after: float, log: Callable[[str], None]) -> None:
+    def __init__(self, state: State, settings: ControllerSettings, log: Callable[[str], None]) -> None:
         self._state = state
         self._catalog = state.catalog
-        self._unit_lost_after = unit_lost_after
+        self._unit_lost_after = settings.unit_lost_after
+        self._starting_units = settings.starting_units
         self._log = log
         self._id_of_token = {unit.info.endpoint.token: unit.unit_id for unit in self._catalog.units.values()}
         self._holds: dict[tuple[int, int], set[int]] = {}  # extent keys, by client and the number that it chose
@@ -72,6 +74,8 @@ class Membership:
         missing = [name for name in request.names if name not in serving]
         if missing:
             return Wait([topics.UNITS], f"{some(missing)} did not start", UnitUnavailable)
+        if request.until_started and self._catalog.next_unit < self._starting_units:
+            return Wait([topics.UNITS], "the deployment's units have not all started", UnitUnavailable)
         if not serving:
             return Wait([topics.UNITS], "no storage unit is serving", UnitUnavailable)
         return None

@@ -25,7 +25,7 @@ controller:
   samplers: {}
   # Whether get_meta returns an empty BatchMeta instead of waiting for rows.
   polling_mode: false
-  # Seconds before a silent unit's rows count as lost. A dead unit's do within seconds.
+  # Seconds before a silent unit's rows count as lost. A dead unit's do within a minute.
   unit_lost_after: 300
   # The controller's memory for keys, tags, shapes and tasks, in bytes or such as 8GiB. By default it is 20% of its
   # host's memory.

@@ -311,7 +311,7 @@ def test_a_silent_unit_keeps_its_rows_but_one_that_hangs_up_does_not():
     assert machine.state.partitions["p"].lost_rows == 0
     machine.controller.on_heartbeat(m.Heartbeat(info), machine.now)
     machine.controller.on_unit_gone(info.endpoint.token, machine.now)
-    machine.advance(4)
+    machine.advance(61)
     assert machine.state.partitions["p"].lost_rows == 1
 
 

@@ -68,7 +68,7 @@ class ControllerGroup(Struct):
     ] = False
     unit_lost_after: Annotated[
         float,
-        Meta(gt=0, description="Seconds before a silent unit's rows count as lost. A dead unit's do within seconds."),
+        Meta(gt=0, description="Seconds before a silent unit's rows count as lost. A dead unit's do within a minute."),
     ] = 300
     max_memory: Annotated[
         Size,

@@ -143,7 +143,7 @@ class UnitInfo(Part):
 
 
 class UnitEntry(Part):
-    """A unit as clients see it. One that restarts gets a new unit_id."""
+    """A unit as clients see it. One that restarts without its extents gets a new unit_id."""
 
     unit_id: int
     endpoint: Endpoint
@@ -549,7 +549,7 @@ class Goodbye(Message):
 
 
 class Heartbeat(Message):
-    """A unit's heartbeat, which also confirms the last `HeartbeatReply`."""
+    """A unit's heartbeat."""
 
     info: UnitInfo
     used: int = 0
@@ -558,6 +558,7 @@ class Heartbeat(Message):
     refused: int = 0
     unconfirmed: list[Count] = []  # extents that may never have been committed
     spill_room: int = 0  # how many more bytes its disk would take
+    has_obeyed: bool = True  # the last `HeartbeatReply`; the first heartbeat on a stream can't know that
 
 
 class UnitLimits(Part):

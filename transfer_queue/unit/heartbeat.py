@@ -14,7 +14,7 @@ from collections.abc import Callable
 import msgspec
 
 from transfer_queue.net.server import Server
-from transfer_queue.net.stream import Stream, dial, within
+from transfer_queue.net.stream import Check, Stream, dial, within
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.values import encode
@@ -56,10 +56,25 @@ class HeartbeatSender:
         self._lock = lock
         self._on_orphaned = on_orphaned
         self._stopped = threading.Event()
+        self._starting = threading.Lock()
+        self._heard_at = 0.0
+
+    @property
+    def silent_for(self) -> float:
+        """Seconds since the controller last replied, or since the first `start` if it never has."""
+        if self.controller is None:
+            return 0.0
+        return time.monotonic() - self._heard_at
 
     def start(self, controller: Endpoint) -> None:
-        self.controller = controller
-        supervised("tq-heartbeat", lambda: self._stay_joined(controller), self._on_crash)
+        """Any thread may call this again, with a new address of the same controller. The old stream is abandoned."""
+        with self._starting:
+            if self.controller is None:
+                self._heard_at = time.monotonic()
+            elif self.controller.stream_address == controller.stream_address:
+                return
+            self.controller = controller
+            supervised("tq-heartbeat", lambda: self._stay_joined(controller), self._on_crash)
 
     def stop(self) -> None:
         """Does not wait for the thread, which obeys no reply after this."""
@@ -68,8 +83,22 @@ class HeartbeatSender:
     def _on_crash(self, error: BaseException) -> None:
         self.crash = error
 
+    def _is_wanted(self, controller: Endpoint) -> bool:
+        """Each address has a thread of its own, since the last one's may be held up in `on_orphaned`."""
+        return self.controller is controller and not self._stopped.is_set()
+
+    def _while_wanted(self, controller: Endpoint, seconds: float) -> Check:
+        in_time = within(seconds)
+
+        def check() -> None:
+            if not self._is_wanted(controller):
+                raise ConnectionAbortedError("this address is no longer wanted")
+            in_time()
+
+        return check
+
     def _stay_joined(self, controller: Endpoint) -> None:
-        while not self._stopped.is_set():
+        while self._is_wanted(controller):
             try:
                 self._join_once(controller)
             except Exception:  # such as a MemoryError. To end would lose the extents, so it tries again.
@@ -78,30 +107,34 @@ class HeartbeatSender:
 
     def _join_once(self, controller: Endpoint) -> None:
         try:
-            with contextlib.closing(dial(controller, within(_DIAL_SECONDS))) as stream:
+            with contextlib.closing(dial(controller, self._while_wanted(controller, _DIAL_SECONDS))) as stream:
                 self._server.log.info("joined %r", controller)
-                self._beat(stream)
+                self._beat(controller, stream)
         except OSError:
-            if self._on_orphaned and not self._stopped.is_set():
+            if self._on_orphaned and self._is_wanted(controller):
                 self._on_orphaned()
             self._stopped.wait(_PAUSE_BEFORE_REDIAL)
 
-    def _beat(self, stream: Stream) -> None:
-        """Sends heartbeats and obeys their replies, until the stream fails or the unit stops."""
+    def _beat(self, controller: Endpoint, stream: Stream) -> None:
+        """Sends heartbeats and obeys their replies, until the stream fails or is no longer wanted."""
         next_list_at = 0.0
-        while not self._stopped.is_set():
+        has_obeyed = False
+        while self._is_wanted(controller):
             with self._lock:
                 heartbeat = self._describe_unit()
+                heartbeat.has_obeyed = has_obeyed
                 if time.monotonic() > next_list_at:
                     next_list_at = time.monotonic() + _SECONDS_BETWEEN_LISTS
                     heartbeat.unconfirmed = list(itertools.islice(self._extents.unconfirmed, _MOST_UNCONFIRMED_LISTED))
 
-            reply = _decode_reply(stream.ask(encode(heartbeat), within(_REPLY_SECONDS)))
+            reply = _decode_reply(stream.ask(encode(heartbeat), self._while_wanted(controller, _REPLY_SECONDS)))
 
             with self._lock:
-                if self._stopped.is_set():  # the arena may be closed by now
+                if not self._is_wanted(controller):  # the arena may be closed by now
                     return
+                self._heard_at = time.monotonic()
                 self._obey(reply)
+            has_obeyed = True
             if reply.start_over:
                 # The controller takes the unit back only once it is empty, and copies in progress keep their pins.
                 self._stopped.wait(_PAUSE_AFTER_STARTING_OVER)

@@ -62,7 +62,7 @@ class Replicas(Model):
 
     def __init__(self, seed):
         super().__init__(seed)
-        self.machine = MachineWithOrders(replicas=2)
+        self.machine = MachineWithOrders(replicas=2, unit_lost_after=6)
         self.units = []
         self.values = {}  # by row id
         self.is_whole = True  # whether every value has had its two copies since a unit was last lost
@@ -207,7 +207,7 @@ class Replicas(Model):
     @step(2)
     def unit_dies(self):
         if self.kill([self.random.choice(self.units)]):
-            self.wait(4)
+            self.wait(7)
             self.seen["unit lost"] += 1
 
     @step(2)
@@ -222,7 +222,7 @@ class Replicas(Model):
         self.make_every_move()
         host = self.random.choice(self.units).host
         if self.kill([unit for unit in self.units if unit.host == host]):
-            self.wait(4)
+            self.wait(7)
             self.seen["host lost"] += 1
 
     @step(2)

@@ -23,8 +23,8 @@ from transfer_queue.protocol import messages as m
 _HEARTBEAT_SECONDS = 0.5
 # A silent unit is passed over, but keeps its rows until `unit_lost_after`: it may only be stopped or cut off.
 _SILENT_AFTER = 3.0
-# A unit whose stream ends while it is in good health has died, unless it connects again within this long.
-_DEAD_AFTER = 3.0
+# A unit whose stream ends while it is in good health has died. By this time, the memory kept for its restart is gone.
+_DEAD_AFTER = 60.0
 # Replies wait this long, so that on a busy host the caller's answer doesn't queue behind the units' work.
 _REPLY_DELAY = 0.002
 
@@ -94,7 +94,12 @@ class Membership:
             self._admit(heartbeat.info)
         unit = self._catalog.units[self._id_of_token[token]]
         health = self.health[unit.unit_id]
-        unit.to_free.difference_update(health.told_to_free)
+        if heartbeat.info != unit.info:
+            self._note_restart(unit, heartbeat.info)
+        if heartbeat.has_obeyed:
+            unit.to_free.difference_update(health.told_to_free)
+        else:
+            health.told_limits = None
         health.told_to_free = []
         health.heard_at = self._state.now
         health.disconnected_at = math.inf
@@ -190,6 +195,12 @@ class Membership:
         self.health[unit_id] = UnitHealth(self._state.now)
         self.roster_changed = True
         self._log(f"{info.endpoint!r} joined")
+
+    def _note_restart(self, unit: Unit, info: m.UnitInfo) -> None:
+        """The unit has a new process, which has taken up the last one's token and extents."""
+        record(self._state, ch.UpdateUnit(unit.unit_id, info))
+        self.roster_changed = True
+        self._log(f"{info.endpoint!r} restarted with its extents, pid {info.endpoint.pid}")
 
     def _set_alive(self, unit_id: int, alive: bool, reason: str) -> None:
         health = self.health[unit_id]

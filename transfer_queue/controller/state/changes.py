@@ -131,6 +131,13 @@ class AddUnit(Message):
     info: m.UnitInfo
 
 
+class UpdateUnit(Message):
+    """The unit has restarted, and still has its extents."""
+
+    unit_id: int
+    info: m.UnitInfo
+
+
 class RemoveUnit(Message):
     unit_id: int
     for_good: bool  # it was drained or replaced, so nobody expects it back
@@ -173,6 +180,7 @@ Change = (
     | Deal
     | SamplerState
     | AddUnit
+    | UpdateUnit
     | RemoveUnit
     | LoadCheckpoint
     | OpenSession

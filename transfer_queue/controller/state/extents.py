@@ -21,7 +21,7 @@ class Extent(Struct, array_like=True, gc=False):
 
 
 class Unit(Struct):
-    unit_id: int  # a unit that restarts keeps its name, and gets a new id
+    unit_id: int  # a unit that restarts empty keeps its name, and gets a new id
     info: UnitInfo
     draining: bool = False
     nbytes: int = 0

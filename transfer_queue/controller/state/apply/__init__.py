@@ -35,6 +35,7 @@ _APPLY: dict[type, Callable[..., None]] = {
     m.Moved: extents.relocate,
     m.Drain: extents.drain,
     ch.AddUnit: extents.add_unit,
+    ch.UpdateUnit: extents.update_unit,
     ch.RemoveUnit: extents.remove_unit,
     ch.LoadCheckpoint: checkpoints.load,
     ch.OpenSession: sessions.open_session,

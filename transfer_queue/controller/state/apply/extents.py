@@ -38,6 +38,10 @@ def add_unit(state: State, change: ch.AddUnit) -> None:
     state.announced.update(_UNITS_CHANGED)
 
 
+def update_unit(state: State, change: ch.UpdateUnit) -> None:
+    state.catalog.units[change.unit_id].info = change.info
+
+
 def drain(state: State, change: m.Drain) -> None:
     state.catalog.missing.discard(change.unit)  # draining a dead unit means that nobody expects it back
     unit = state.catalog.unit_named(change.unit)

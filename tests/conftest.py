@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 from hypothesis import settings
+from support.hosts import RayCluster, host_letters
 
 import transfer_queue as tq
 from transfer_queue.cluster.discovery import Record
@@ -25,10 +26,25 @@ def private_home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def testnet():
-    """The two hosts, each an address and the prefix that runs a command there."""
+    """The first two hosts, each an address and the prefix that runs a command there."""
     if "TESTNET_A" not in os.environ:
         pytest.skip("starts Ray or needs a second host: run it inside scripts/testnet")
     return [(os.environ["TESTNET_A"], []), (os.environ["TESTNET_B"], shlex.split(os.environ["TESTNET_ON_B"]))]
+
+
+@pytest.fixture(scope="session")
+def three_hosts(testnet):
+    """The first three hosts, in the form that `testnet` gives."""
+    if len(host_letters()) < 3:
+        pytest.skip("needs a third host: run it inside scripts/testnet --hosts 3")
+    return [*testnet, (os.environ["TESTNET_C"], shlex.split(os.environ["TESTNET_ON_C"]))]
+
+
+@pytest.fixture
+def ray_cluster(three_hosts):
+    """Three hosts on which the test starts Ray: all at once with `start`, or node by node."""
+    with RayCluster() as cluster:
+        yield cluster
 
 
 def attach(store):

@@ -74,8 +74,14 @@ class Standalone:
         return endpoint
 
     def kill(self, name: str) -> None:
+        """Kills the server's process, and nothing else."""
         with self.processes.pop(name) as process:  # Leaving the block waits for it, and closes its pipes.
             process.kill()
+
+    def destroy(self, name: str) -> None:
+        """Ends a unit together with its memory, as the death of its host would. Its process may be dead already."""
+        if name in self.processes:
+            self.kill(name)
 
     def close(self) -> None:
         if hasattr(self, "admin"):

@@ -1,8 +1,8 @@
 """What the controller makes of units that restart, die or fall silent."""
 
 from msgspec.structs import replace
-
 from support.machine import Machine
+
 from transfer_queue.protocol import messages as m
 
 

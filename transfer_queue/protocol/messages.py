@@ -373,6 +373,7 @@ class Configure(Message):
     ttl: Annotated[float, Meta(gt=0)] | None = None
     max_bytes: Count | None = None
     clear_when_consumed_by: list[Name] = []
+    replicas: Literal[1] | None = None  # None leaves it to the store's setting
 
 
 class HoldSnapshot(Message):
@@ -558,6 +559,7 @@ class Heartbeat(Message):
     refused: int = 0
     unconfirmed: list[Count] = []  # extents that may never have been committed
     spill_room: int = 0  # how many more bytes its disk would take
+    mapped: int = 0  # bytes that have been freed, and that readers still map
     has_obeyed: bool = True  # the last `HeartbeatReply`; the first heartbeat on a stream can't know that
 
 

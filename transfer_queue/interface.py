@@ -62,7 +62,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     if _attached is not None:
         _attached.found_on_ray = False
-        _inherited[_attached.config["name"]] = _attached.client.controller_info.endpoint
+        _inherited[_attached.config["name"]] = _attached.client.connection.controller
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -98,10 +98,11 @@ def _can_keep(attached: _Attachment, conf: Source) -> bool:
         # Ray is asked, because a controller may answer for a moment after `ray.kill` has returned.
         current = discovery.find_on_ray(name)
         return current is not None and current.token == connection.controller.token
-    if any(started.is_ours and started.deployment.endpoint == connection.controller for started in _started):
+    token = connection.controller.token
+    if any(started.is_ours and started.deployment.endpoint.token == token for started in _started):
         # This process started it and has since called `ray.shutdown`, so it is ending with that job.
         return False
-    return discovery.answers(connection.controller)
+    return discovery.follow(connection.controller) is not None
 
 
 def _apply_settings(conf: Source, attached: _Attachment) -> None:
@@ -142,8 +143,10 @@ def _attach(conf: Source) -> _Attachment:
 def _find_without_ray(name: str) -> Endpoint | None:
     """Looks for the controller that a parent process used, and then for one that `tqctl up` recorded."""
     inherited = _inherited.get(name)
-    if inherited is not None and discovery.answers(inherited):
-        return inherited
+    if inherited is not None:
+        current = discovery.follow(inherited)
+        if current is not None:
+            return current
     if discovery.is_on_ray():
         return None  # The program has chosen a Ray cluster, and the record may be of another.
     return discovery.find_recorded(name)

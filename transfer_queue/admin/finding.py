@@ -28,7 +28,7 @@ class Location:
 
     def answers(self) -> bool:
         """Whether the controller is there at this moment. One that is busy or stopped counts as there."""
-        return discovery.answers(self.controller)
+        return discovery.follow(self.controller) is not None
 
     @contextlib.contextmanager
     def connect(self, **settings: Any) -> Iterator[Admin]:
@@ -52,11 +52,15 @@ def find_deployment(name: str | None = None, ray: RayChoice | None = None) -> Lo
     name = deployment_name(name)
     ray = ray or RayChoice()
     record = chosen_record(name, ray)
-    if record is not None and discovery.find_recorded(name, ANSWER_SECONDS):
-        return location_of(record)
+    if record is not None:
+        controller = discovery.find_recorded(name, ANSWER_SECONDS)
+        if controller is not None:
+            return Location(name, controller, record.ray_address)
 
     found = search_ray(name, ray)
     if found is not None:
+        if record is not None and record.controller.token == found.controller.token:
+            record.note_move(found.controller)
         return found
 
     if record is not None:

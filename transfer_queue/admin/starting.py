@@ -134,6 +134,7 @@ def _await_serving(record: Record, asked: Config, is_new: bool) -> Startup:
         admin.await_start()
         status = admin.status()
         settings = admin.config()
+        record.controller = admin.connection.controller  # It now has its guides.
     storage = settings["backend"]["SimpleStorage"]
     if storage["num_data_storage_units"] != "auto":  # Scaling changes the number, and leaves the settings as they were.
         storage["num_data_storage_units"] = len(status.units) + len(status.missing_units)

@@ -37,7 +37,7 @@ class Connection:
         allow_pickle: bool = True,
         is_operator: bool = False,
     ) -> None:
-        self.controller = controller
+        self._first_known = controller
         self.name = name
         self.overrides = dict(overrides)
         self.allow_pickle = allow_pickle
@@ -49,6 +49,14 @@ class Connection:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.controller, self.name, self.overrides, self.allow_pickle, self.is_operator)
+
+    @property
+    def controller(self) -> Endpoint:
+        """Where the controller was last known to be, by this process or by the one that it was forked from."""
+        if not self._sessions:
+            return self._first_known
+        newest = list(self._sessions.values())[-1]
+        return newest.controller
 
     @property
     def session(self) -> Session:

@@ -2,6 +2,8 @@
 
 Its end tells each side that the other has gone; the controller then takes back the session's leases. It also brings
 what the controller pushes: the answers to parked calls, and each new roster of units.
+
+A controller may move to another host. So while it is silent, the lifeline asks the units where it is (`guides.py`).
 """
 
 import contextlib
@@ -16,6 +18,7 @@ import msgspec
 
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.drivers.steps import Bell, Op, Sleep
+from transfer_queue.client.guides import ask_guide, ask_guides, with_guides
 from transfer_queue.errors import OutOfResources, Refused, TransferQueueError, Unreachable
 from transfer_queue.net.pools import Pool, diagnosed
 from transfer_queue.net.stream import Check, Stream, dial
@@ -31,11 +34,16 @@ _POOL_SIZE = 8
 _WELCOME_SECONDS = 30.0
 _SEND_SECONDS = 5.0
 _IDLE_SECONDS = 1.0
+_SILENT_AFTER = 1.5  # An idle lifeline carries a ping each second, if the controller has anywhere to move to.
 _SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.25
 
-_decode_push = msgspec.msgpack.Decoder(Push).decode
+_decode_push = msgspec.msgpack.Decoder(Push | m.Ping).decode
 _decode_welcome = msgspec.msgpack.Decoder(m.Welcome | m.Answer, ext_hook=leave_pickled).decode
+
+
+class _Moved(Exception):
+    """The controller is at a new address."""
 
 
 class Link:
@@ -50,6 +58,7 @@ class Link:
         self.fresh_starts = fresh_starts
         self.streams = Pool(_POOL_SIZE, controller, lambda check: dial(controller, check))
         self.broken = False
+        self.awaits_ping = False
         self._sending = threading.Lock()
 
     def send(self, message: m.Message) -> None:
@@ -97,7 +106,9 @@ class Lifeline:
     """Keeps a link to the controller on a thread of its own, and makes a new link whenever that one breaks."""
 
     def __init__(self, controller: Endpoint, listener: LifelineListener) -> None:
-        self._controller = controller
+        self.controller = controller  # Where it was last known to be.
+        self._heard_at = time.monotonic()
+        self._guides_asked = 0
         self._listener = listener
         self.link: Link | None = None
         self.host = ""  # This process's own address, on the network by which it reaches the controller.
@@ -133,7 +144,7 @@ class Lifeline:
             if isinstance(self._trouble, OutOfResources) and self._troubled_at > started:
                 raise OutOfResources(str(self._trouble))
             if time.monotonic() >= until:
-                raise Unreachable(f"{self._controller!r} can't be reached: {self._trouble}")
+                raise Unreachable(f"{self.controller!r} can't be reached: {self._trouble}")
             yield Sleep(until, changed)
 
     def _wake_waiters(self) -> None:
@@ -148,7 +159,7 @@ class Lifeline:
             self._wake_waiters()
 
     def _on_crash(self, error: BaseException) -> None:
-        self.end(TransferQueueError(f"the connection to {self._controller!r} has failed for good: {error!r}"))
+        self.end(TransferQueueError(f"the connection to {self.controller!r} has failed for good: {error!r}"))
 
     def _keep_linked(self) -> None:
         pause = _SHORTEST_PAUSE
@@ -168,15 +179,41 @@ class Lifeline:
             self._listener.on_push(m.Roster([]))  # With no units left, the session lets go of their arenas.
 
     def _on_failure(self, error: Exception) -> None:
+        if isinstance(error, _Moved):
+            return
+        if self._ask_where(of_all=isinstance(error, Refused)):
+            return
         if isinstance(error, Refused):  # The token or the version is wrong, and will stay so.
             self.end(error)
         elif isinstance(error, TransferQueueError):  # The controller is slow, or has paused.
             self._note_trouble(str(error))
         elif isinstance(error, OSError):
-            self._note_trouble(diagnosed(error, self._controller))
+            self._note_trouble(diagnosed(error, self.controller))
         else:  # A MemoryError, for example.
-            logging.getLogger("transfer_queue").exception("the connection to %r failed", self._controller)
+            logging.getLogger("transfer_queue").exception("the connection to %r failed", self.controller)
             self._note_trouble(repr(error))
+
+    def _ask_where(self, of_all: bool = False) -> bool:
+        """Asks the next guide, or all of them, where the controller is. Returns whether it has moved."""
+        guides = self.controller.guides
+        if not guides or self.ended:
+            return False
+        if of_all:
+            found = ask_guides(self.controller)
+        else:
+            self._guides_asked += 1
+            found = ask_guide(self.controller, guides[self._guides_asked % len(guides)])
+        if found is None:
+            return False
+        self.controller = found
+        self._heard_at = time.monotonic()
+        return True
+
+    def _leave_if_moved(self) -> None:
+        """A host that has vanished ends no connection, so waiting for an error would take too long."""
+        is_silent = time.monotonic() > self._heard_at + _SILENT_AFTER
+        if is_silent and self._ask_where():
+            raise _Moved
 
     def _check_within(self, seconds: float) -> Check:
         deadline = Deadline(seconds)
@@ -184,17 +221,20 @@ class Lifeline:
         def check() -> None:
             if self.ended:
                 raise ConnectionAbortedError
-            deadline.check(self._controller)
+            self._leave_if_moved()
+            deadline.check(self.controller)
 
         return check
 
     def _open(self) -> Link:
         old = self.link
         check = self._check_within(_WELCOME_SECONDS)
-        stream = dial(self._controller, check)
+        stream = dial(self.controller, check)
         try:
             welcome = self._introduce(stream, check)
             stream.socket.settimeout(_IDLE_SECONDS)  # An idle client need not wake as often as a waiting call does.
+            self._heard_at = time.monotonic()
+            self.controller = with_guides(self.controller, welcome.roster)
             self._listener.on_welcome(welcome)
         except BaseException:
             stream.close()
@@ -204,7 +244,7 @@ class Lifeline:
             fresh_starts = old.fresh_starts
         if not welcome.remembered:
             fresh_starts += 1
-        self.link = Link(self._controller, stream, welcome, fresh_starts)
+        self.link = Link(self.controller, stream, welcome, fresh_starts)
         # The old lifeline is closed only now, or the controller would take this process for dead.
         if old is not None:
             old.stream.close()
@@ -216,7 +256,7 @@ class Lifeline:
         """Says hello on a new lifeline. Returns the controller's welcome, or raises its refusal."""
         self.host = stream.socket.getsockname()[0]
         if ipaddress.ip_address(self.host).is_loopback:
-            self.host = self._controller.host
+            self.host = self.controller.host
         client = None
         if self.link is not None:
             client = self.link.client
@@ -234,13 +274,30 @@ class Lifeline:
             if self.ended or link.broken:
                 raise ConnectionAbortedError
             self._listener.on_idle()
+            self._ping(link)
+            self._leave_if_moved()
 
         try:
             with contextlib.suppress(OSError):
                 self._listener.on_idle()
                 while not self.ended:
-                    self._listener.on_push(_decode_push(link.stream.receive(check)))
+                    self._pass_on(_decode_push(link.stream.receive(check)))
         finally:
             link.broken = True
             link.streams.close()
             self._listener.on_break()
+
+    def _ping(self, link: Link) -> None:
+        if self.controller.guides and not link.awaits_ping:
+            link.awaits_ping = True
+            link.send(m.Ping())
+
+    def _pass_on(self, push: Push | m.Ping) -> None:
+        assert self.link is not None
+        self._heard_at = time.monotonic()
+        if isinstance(push, m.Ping):
+            self.link.awaits_ping = False
+            return
+        if isinstance(push, m.Roster):
+            self.controller = with_guides(self.controller, push)
+        self._listener.on_push(push)

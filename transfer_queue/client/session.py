@@ -107,7 +107,6 @@ class Session:
     def __init__(
         self, controller: Endpoint, name: str, overrides: Mapping[str, Any], allow_pickle: bool, is_operator: bool
     ) -> None:
-        self.controller = controller
         self.pid = os.getpid()
         self.config: dict[str, Any] = {}  # The deployment's, once the session has connected.
         self._name = name
@@ -132,6 +131,10 @@ class Session:
         self._timings: deque[tuple[Literal["put", "get"], float]] = deque(maxlen=_MOST_TIMINGS)
         self._lifeline = Lifeline(controller, self)
         self._lifeline.start()
+
+    @property
+    def controller(self) -> Endpoint:
+        return self._lifeline.controller
 
     @property
     def host(self) -> str:

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from transfer_queue.client.admin import Admin
 from transfer_queue.cluster import discovery, placement
@@ -21,10 +20,11 @@ from transfer_queue.cluster.actors import (
     START_SECONDS,
     ControllerName,
     SimpleStorageUnit,
-    TransferQueueController,
+    controller_on_this_node,
     process_zmq_server_info,
 )
 from transfer_queue.cluster.discovery import NAMESPACE
+from transfer_queue.cluster.failover.witness import RayWitness
 from transfer_queue.cluster.starter import Starter
 from transfer_queue.config import Config, checked, published
 from transfer_queue.errors import ConfigError, InvalidRequest, TransferQueueError, Unreachable
@@ -176,15 +176,9 @@ def _lifetime(detached: bool) -> str | None:
 
 def _create_controller(config: Config, detached: bool, starter: Starter | None) -> Any:
     """Returns the handle of a new controller actor, or None if the deployment's name is taken."""
-    # The affinity is hard, because a controller must restart on the node that has its journal.
-    this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    name = discovery.controller_name(config["name"])
     try:
-        return TransferQueueController.options(
-            name=discovery.controller_name(config["name"]),
-            namespace=NAMESPACE,
-            lifetime=_lifetime(detached),
-            scheduling_strategy=this_node,
-        ).remote(config=config, starter=starter)
+        return controller_on_this_node(name=name, lifetime=_lifetime(detached)).remote(config=config, starter=starter)
     except ValueError:  # Ray raises this for a name that is taken, and for other things too.
         if discovery.find_controller(config["name"]) is None:
             raise
@@ -240,7 +234,9 @@ def _start_failure(error: BaseException) -> TransferQueueError:
 def _stop(controller: Any) -> None:
     # The units go first, or they would go looking for their controller.
     units = _living_actors(_unit_actor_names(controller))
-    _end(units, [controller])
+    successors = [name for name in discovery.actor_names() if name.startswith(discovery.successor_prefix(controller))]
+    _end(units, [controller, *_living_actors(successors)])
+    RayWitness(controller._actor_id.hex()).forget()
 
 
 def _end(*groups: list[Any]) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from transfer_queue.client.guides import ask_guides
 from transfer_queue.config.settings import DEFAULTS
 from transfer_queue.errors import ConfigError, Refused, Unreachable
 from transfer_queue.net.stream import Stream, within
@@ -22,8 +23,9 @@ from transfer_queue.runtime.state_folder import replace_file
 
 NAMESPACE = "transfer_queue"
 DEFAULT_NAME = DEFAULTS.name
-RECORD_VERSION = 2  # Version 1 lacks `host`.
+RECORD_VERSION = 3  # Version 1 lacks `host`, and version 2 the controller's `term` and `guides`.
 _CONTROLLER = "TransferQueueController"
+_SUCCESSOR = "TransferQueueSuccessor"
 _ANSWER_SECONDS = 2.0  # the least time that a server gets to answer
 _RECORD_RETRY_SECONDS = 0.1
 _RAY_RETRY_SECONDS = 0.5
@@ -56,6 +58,12 @@ class Record(msgspec.Struct):
     def save(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         replace_file(self.path, msgspec.json.encode(self))
+
+    def note_move(self, controller: Endpoint) -> None:
+        """Saves where the controller is now, so that the next program need not look for it."""
+        self.controller = controller
+        self.version = RECORD_VERSION
+        self.save()
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -133,6 +141,13 @@ def answers(controller: Endpoint) -> bool:
     return presence(controller) is Presence.THERE
 
 
+def follow(controller: Endpoint) -> Endpoint | None:
+    """Returns the controller's endpoint, here or where it has moved to, or None if it can't be found."""
+    if answers(controller):
+        return controller
+    return ask_guides(controller)
+
+
 def find_recorded(name: str, patience: float = 10.0) -> Endpoint | None:
     """Returns the controller in the deployment's record, or None if there is no record or the controller is gone.
 
@@ -146,12 +161,19 @@ def find_recorded(name: str, patience: float = 10.0) -> Endpoint | None:
         found = presence(record.controller)
         if found is Presence.THERE:
             return record.controller
+        moved = ask_guides(record.controller)
+        if moved is not None:
+            record.note_move(moved)
+            continue
+
         is_late = time.monotonic() > deadline
         if found is Presence.GONE:
             may_restart = not is_late and is_listening(record.ray_address)
             if not may_restart:
                 return None
         elif is_late:
+            if record.local_ray is None and is_listening(record.ray_address):
+                return None  # Ray knows whether the controller has moved.
             raise Unreachable(
                 f"the host of the deployment {name!r}, {record.controller.host}, can't be reached;"
                 f" if it is gone for good, remove {record.path}"
@@ -182,6 +204,11 @@ def controller_name(name: str) -> str:
     if name == DEFAULT_NAME:
         return _CONTROLLER
     return f"{_CONTROLLER}:{name}"
+
+
+def successor_prefix(controller: Any) -> str:
+    """Returns how the names of the actors that have taken over from this controller begin."""
+    return f"{_SUCCESSOR}/{controller._actor_id.hex()}/"
 
 
 def actor_names() -> list[str]:
@@ -235,6 +262,19 @@ def ask_endpoint(controller: Any, timeout: float | None) -> Endpoint | None:
     return info.endpoint
 
 
+def _successors_endpoint(controller: Any) -> Endpoint | None:
+    """Returns None unless the controller has moved. Its first actor may then be on a host that answers no calls."""
+    from transfer_queue.cluster.failover.witness import RayWitness
+
+    first_actor = controller._actor_id.hex()
+    term = RayWitness(first_actor).latest()
+    if term is None or term.seat == first_actor:
+        return None
+    if term.endpoint is None:
+        raise Unreachable(f"the controller is moving to {term.host}")
+    return term.endpoint
+
+
 def find_on_ray(name: str, timeout: float = 120.0) -> Endpoint | None:
     """Returns the deployment's controller, or None if there is none. One that is restarting gets `timeout` seconds."""
     deadline = time.monotonic() + timeout
@@ -243,7 +283,7 @@ def find_on_ray(name: str, timeout: float = 120.0) -> Endpoint | None:
         if controller is None:
             return None
         try:
-            return ask_endpoint(controller, max(deadline - time.monotonic(), _ANSWER_SECONDS))
+            return _successors_endpoint(controller) or ask_endpoint(controller, _ANSWER_SECONDS)
         except Unreachable as error:
             if time.monotonic() > deadline:
                 raise Unreachable(f"the deployment {name!r} did not serve within {timeout:.0f} s: {error}") from None

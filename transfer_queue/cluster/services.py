@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from transfer_queue.config import Config, checked
 from transfer_queue.config.sizes import parse_bytes
+from transfer_queue.controller.seat import Seat
 from transfer_queue.net.listening import Interface, address_on
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.runtime.host_memory import host_memory
@@ -84,12 +85,14 @@ def check_journal(folder: Path) -> None:
             )
 
 
-def check_port(state_folder: StateFolder) -> None:
+def check_port(state_folder: StateFolder, interface: Interface) -> None:
     """Raises if a restarted controller can't have the port at which its clients know it."""
     endpoint = state_folder.load("endpoint", Endpoint)
     assert endpoint is not None
+    if endpoint.host != interface.host:  # A successor has its predecessor's folder, and will choose a new port.
+        return
     try:
-        Interface(endpoint.host).listen(endpoint.stream).close()
+        interface.listen(endpoint.stream).close()
     except OSError as error:
         raise OSError(f"its port {endpoint.stream} can't be used: {os.strerror(error.errno or 0)}") from None
 
@@ -97,14 +100,16 @@ def check_port(state_folder: StateFolder) -> None:
 class ControllerService:
     """The controller's server, with the mover and the metrics endpoint that run beside it."""
 
-    def __init__(self, interface: Interface, config: Config, state_folder: StateFolder) -> None:
+    def __init__(
+        self, interface: Interface, config: Config, state_folder: StateFolder, seat: Seat | None = None
+    ) -> None:
         # A unit's process imports this module too, and has no use for these.
         from transfer_queue.client.admin import Admin
         from transfer_queue.client.mover import Mover
         from transfer_queue.controller.server import ControllerServer
         from transfer_queue.controller.settings import ControllerSettings
 
-        self.server = ControllerServer(interface, ControllerSettings.of(config, host_memory()), state_folder)
+        self.server = ControllerServer(interface, ControllerSettings.of(config, host_memory()), state_folder, seat)
         self.server.start(die)
         self.endpoint = self.server.endpoint
         self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")

@@ -1,11 +1,13 @@
 """Connects the controller's state machine to its sockets, its journal and the clock.
 
 Every connection is a TCP stream to one port, and its first message says what it is for. After a `Hello` it is a
-client's lifeline, and after a `Heartbeat` a unit's. A stream that starts with a `Call` carries only calls.
+client's lifeline, after a `Heartbeat` a unit's, and after a `Volunteer` a unit's way to be the standby. A stream that
+starts with a `Call` carries only calls.
 """
 
 import errno
 import logging
+import math
 import os
 import secrets
 import socket
@@ -16,6 +18,8 @@ import msgspec
 
 from transfer_queue.controller.journal import Journal
 from transfer_queue.controller.machine import ControllerMachine
+from transfer_queue.controller.mirror import Mirror
+from transfer_queue.controller.seat import Seat
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.errors import InvalidRequest, Paused, TransferQueueError
 from transfer_queue.net.listening import Interface
@@ -24,11 +28,12 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import MAX_CONTROLLER_MESSAGE
 from transfer_queue.protocol.reports import ControllerStatus
+from transfer_queue.protocol.standby import ENDPOINT_FILE, Confirm, Volunteer
 from transfer_queue.protocol.values import encode
 from transfer_queue.runtime.state_folder import StateFolder
 from transfer_queue.version import __version__
 
-_messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Heartbeat)
+_messages = msgspec.msgpack.Decoder(m.Hello | m.Call | m.Goodbye | m.Ping | m.Heartbeat | Volunteer | Confirm)
 _REBIND_SECONDS = 30.0
 _FULL_DISK_POLL_SECONDS = 0.1
 _FOLDER_CHECK_SECONDS = 5.0
@@ -39,10 +44,19 @@ class ControllerServer(Server):
 
     While its journal can't be written it is paused: it sends nothing that the journal lacks, and refuses calls with
     the reason. Clients ask again until their deadlines.
+
+    With a `seat` it can move to another host, and then it also sends nothing that its standby lacks.
     """
 
-    def __init__(self, interface: Interface, settings: ControllerSettings, folder: StateFolder) -> None:
+    def __init__(
+        self, interface: Interface, settings: ControllerSettings, folder: StateFolder, seat: Seat | None = None
+    ) -> None:
+        # It listens before it reads its journal, which may take long. Its standby then knows that it is back.
+        listener, self.endpoint = _listen(interface, folder, seat)
+        super().__init__(self.endpoint.token, [listener], MAX_CONTROLLER_MESSAGE, folder.log)
+
         self._folder = folder
+        self._seat = seat
         self._journal = Journal(folder, settings.replicas)
         self._pause: Paused | None = None
         self._unsent: list[tuple[Peer, bytes]] = []  # direct answers that wait for the journal
@@ -58,20 +72,17 @@ class ControllerServer(Server):
         self._machine.reporter.describe_process = self._describe
         self._machine.reporter.read_log = folder.read_log
 
-        known = folder.load("endpoint", Endpoint) or Endpoint(
-            "controller", interface.host, 0, 0, secrets.token_hex(32), 0
-        )
-        listener = _listen_again(interface, known.stream)
-        super().__init__(known.token, [listener], MAX_CONTROLLER_MESSAGE, folder.log)
-        port = listener.getsockname()[1]
-        self.endpoint = msgspec.structs.replace(known, port=port, stream=port, pid=os.getpid())
+        self._mirror: Mirror | None = None
+        self._tell = self.send  # for whatever tells of the state
+        if seat is not None:
+            self._mirror = Mirror(self, self._journal, seat, self.endpoint, settings.standby)
+            self._tell = self._mirror.send
+
         if self._journal.recovered:
             rows = sum(partition.rows for partition in self._journal.state.partitions.values())
             self.log.info("%r restarted with %s rows, pid %d", self.endpoint, f"{rows:,}", os.getpid())
         else:
             self.log.info("%r started, pid %d", self.endpoint, os.getpid())
-        if known.stream != port:
-            folder.save("endpoint", self.endpoint)
 
     def stop(self) -> None:
         super().stop()
@@ -100,15 +111,25 @@ class ControllerServer(Server):
                 del self._owner[peer]
                 del self._lifelines[owner]
                 self._machine.on_client_gone(owner, True, self._now())
+            case m.Ping() if isinstance(owner, int):
+                self._unsent.append((peer, payload))
             case _:
-                raise Malformed(f"{type(message).__name__} is out of turn")
+                self._on_standby_message(peer, message)
         self._send_outputs()
+
+    def _on_standby_message(self, peer: Peer, message: m.Message) -> None:
+        if self._mirror is not None and isinstance(message, Confirm):
+            self._mirror.on_confirm(peer, message)
+        elif self._mirror is not None and isinstance(message, Volunteer):
+            self._mirror.on_volunteer(peer, message)
+        else:
+            raise Malformed(f"{type(message).__name__} is out of turn")
 
     def _on_call(self, peer: Peer, call: m.Call) -> None:
         if self._pause is None:
             answer = self._machine.on_call(call, self._now())
             if self._write_journal():
-                return self.send(peer, answer)
+                return self._tell(peer, answer)
         assert self._pause is not None
         self._refuse(peer, self._pause)  # if the call did change something, asking again gets its outcome
 
@@ -142,6 +163,8 @@ class ControllerServer(Server):
         self._owner[peer] = owner
 
     def on_close(self, peer: Peer) -> None:
+        if self._mirror is not None:
+            self._mirror.on_close(peer)
         owner = self._owner.pop(peer, None)
         if isinstance(owner, int):
             del self._lifelines[owner]
@@ -152,6 +175,15 @@ class ControllerServer(Server):
         self._send_outputs()
 
     def on_tick(self) -> float:
+        if self._mirror is None:
+            return self._pass_time()
+        patience = math.inf
+        # While no reply can go out, nobody can answer one. So that time is not counted against units or clients.
+        if not self._mirror.is_stalled:
+            patience = self._pass_time()
+        return min(patience, self._mirror.on_tick())
+
+    def _pass_time(self) -> float:
         if self._pause is not None:
             self._send_outputs()
             return _FULL_DISK_POLL_SECONDS
@@ -160,7 +192,8 @@ class ControllerServer(Server):
             self._machine.on_time(now)
             self._send_outputs()
             if self._pause is None:
-                self._journal.compact_if_due()
+                if self._mirror is None or not self._mirror.is_uploading:
+                    self._journal.compact_if_due()
                 self._keep_folder(now)
         return max(0.0, self._machine.wake_at - now)
 
@@ -170,12 +203,12 @@ class ControllerServer(Server):
             return
         self._next_folder_check = now + _FOLDER_CHECK_SECONDS
         self._folder.touch()
-        if self._journal.is_on_disk and (self._folder.path / "endpoint").exists():
+        if self._journal.is_on_disk and (self._folder.path / ENDPOINT_FILE).exists():
             return
         try:
             self._folder.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.path.mkdir(mode=0o700, exist_ok=True)
-            self._folder.save("endpoint", self.endpoint)
+            self._folder.save(ENDPOINT_FILE, self.endpoint)
             self._journal.take_snapshot()
         except OSError as error:
             self._complain(f"the controller's journal has been removed, and can't be written again: {error}")
@@ -213,7 +246,7 @@ class ControllerServer(Server):
         outputs = self._machine.outputs
         if self._unsent:
             for peer, payload in self._unsent:
-                self.send(peer, payload)
+                self._tell(peer, payload)
             self._unsent.clear()
         if outputs.pushes:
             for client, payload in outputs.pushes:
@@ -222,19 +255,19 @@ class ControllerServer(Server):
         if outputs.heartbeat_replies:
             for token, reply in outputs.heartbeat_replies:
                 if token in self._unit_streams:
-                    self.send(self._unit_streams[token], encode(reply))
+                    self._tell(self._unit_streams[token], encode(reply))
             outputs.heartbeat_replies.clear()
 
     def _push(self, client: int | None, payload: bytes) -> None:
         """On one client's lifeline, or with None, on all."""
         if client is None:
             for peer in self._lifelines.values():
-                self.send(peer, payload)
+                self._tell(peer, payload)
         elif client in self._lifelines:
-            self.send(self._lifelines[client], payload)
+            self._tell(self._lifelines[client], payload)
 
     def _describe(self) -> ControllerStatus:
-        return ControllerStatus(
+        status = ControllerStatus(
             host=self.endpoint.host,
             port=self.endpoint.port,
             pid=os.getpid(),
@@ -246,6 +279,29 @@ class ControllerServer(Server):
             refused=self.refused,
             metrics_endpoint=self.metrics_endpoint,
         )
+        if self._seat is not None and self._mirror is not None:
+            status.term = self._seat.term.number
+            status.standby = self._mirror.standby
+        return status
+
+
+def _listen(interface: Interface, folder: StateFolder, seat: Seat | None) -> tuple[socket.socket, Endpoint]:
+    """Keeps the token that the folder has, and also the port unless the folder has come from another host."""
+    known = folder.load(ENDPOINT_FILE, Endpoint)
+    token = secrets.token_hex(32)
+    port = 0
+    if known is not None:
+        token = known.token
+        if known.host == interface.host:
+            port = known.stream
+
+    listener = _listen_again(interface, port)
+    port = listener.getsockname()[1]
+    endpoint = Endpoint("controller", interface.host, port, port, token, os.getpid())
+    folder.save(ENDPOINT_FILE, endpoint)
+    if seat is not None:
+        endpoint = seat.announce(endpoint)
+    return listener, endpoint
 
 
 def _listen_again(interface: Interface, port: int) -> socket.socket:

@@ -13,6 +13,9 @@ class Endpoint(msgspec.Struct, frozen=True):
     token: str
     pid: int
     local: str = ""  # a unit's abstract unix socket
+    # A controller may move to another host. It keeps its token, which is what identifies a deployment.
+    term: int = 0  # the term in which it began to listen here
+    guides: "tuple[Endpoint, ...]" = ()  # units that can say where it has gone
 
     @property
     def address(self) -> str:
@@ -55,10 +58,10 @@ class ZMQServerInfo:
         return {"requests": self.endpoint.port}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ZMQServerInfo) and self.endpoint == other.endpoint
+        return isinstance(other, ZMQServerInfo) and self.endpoint.token == other.endpoint.token
 
     def __hash__(self) -> int:
-        return hash(self.endpoint)
+        return hash(self.endpoint.token)
 
     def __repr__(self) -> str:
         return f"ZMQServerInfo({self.endpoint!r})"

@@ -1,6 +1,6 @@
 """The protocol's version and its limits."""
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 EXTENT_BITS = 22
 EXTENT_BYTES = 1 << EXTENT_BITS

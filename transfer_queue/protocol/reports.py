@@ -49,6 +49,8 @@ class ControllerStatus(Struct):
     metrics_endpoint: str | None
     memory: int = 0  # about how many bytes it spends on keys, tags, shapes and tasks
     max_memory: int | None = None
+    term: int = 0  # 0 for a controller that can't move to another host
+    standby: str | None = None  # the unit that keeps a copy of its journal
 
 
 class ClientStatus(Struct):

@@ -57,21 +57,11 @@ class HeartbeatSender:
         self._on_orphaned = on_orphaned
         self._stopped = threading.Event()
         self._starting = threading.Lock()
-        self._heard_at = 0.0
-
-    @property
-    def silent_for(self) -> float:
-        """Seconds since the controller last replied, or since the first `start` if it never has."""
-        if self.controller is None:
-            return 0.0
-        return time.monotonic() - self._heard_at
 
     def start(self, controller: Endpoint) -> None:
         """Any thread may call this again, with a new address of the same controller. The old stream is abandoned."""
         with self._starting:
-            if self.controller is None:
-                self._heard_at = time.monotonic()
-            elif self.controller.stream_address == controller.stream_address:
+            if self.controller is not None and self.controller.stream_address == controller.stream_address:
                 return
             self.controller = controller
             supervised("tq-heartbeat", lambda: self._stay_joined(controller), self._on_crash)
@@ -132,7 +122,6 @@ class HeartbeatSender:
             with self._lock:
                 if not self._is_wanted(controller):  # the arena may be closed by now
                     return
-                self._heard_at = time.monotonic()
                 self._obey(reply)
             has_obeyed = True
             if reply.start_over:

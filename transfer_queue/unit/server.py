@@ -9,6 +9,7 @@ A request comes in by one of three sockets:
 A second thread keeps in touch with the controller (`heartbeat.py`). One lock guards the extents from the two.
 """
 
+import contextlib
 import os
 import secrets
 import socket
@@ -28,6 +29,7 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.framing import framed
 from transfer_queue.protocol.limits import MAX_UNIT_MESSAGE
+from transfer_queue.protocol.standby import WhereIsController
 from transfer_queue.protocol.values import encode
 from transfer_queue.runtime.recycling import keep_heap_warm
 from transfer_queue.runtime.state_folder import StateFolder
@@ -43,7 +45,9 @@ _CONTROLLER_FILE = "controller"  # in the state folder, so that a unit that rest
 _zmq_requests = msgspec.msgpack.Decoder(
     m.WriteInline | m.ReadInline | m.WriteFrames | m.ReadFrames | m.Join | m.ReadLog | m.Ping
 )
-_stream_requests = msgspec.msgpack.Decoder(m.WriteInline | m.ReadInline | m.Allocate | m.Pin | m.Unpin | m.MapArena)
+_stream_requests = msgspec.msgpack.Decoder(
+    m.WriteInline | m.ReadInline | m.Allocate | m.Pin | m.Unpin | m.MapArena | WhereIsController
+)
 
 
 class UnitServer(Server):
@@ -93,14 +97,16 @@ class UnitServer(Server):
             self.join(controller)
 
     def join(self, controller: Endpoint) -> None:
-        """Starts the heartbeat to this controller. A unit serves one controller for as long as it lives."""
+        """Starts the heartbeat to this controller. A unit serves one controller all its life, wherever that moves."""
         with self._lock:
             joined = self._heartbeat.controller
-            if joined is None:
-                self._state_folder.save(_CONTROLLER_FILE, controller)
-                self._heartbeat.start(controller)
-            elif joined.token != controller.token:
+            if joined is not None and joined.token != controller.token:
                 raise InvalidRequest(f"{self.endpoint!r} already serves another controller, {joined!r}")
+            if joined is not None and joined.stream_address == controller.stream_address:
+                return
+            self._heartbeat.start(controller)
+        with contextlib.suppress(OSError):  # A full disk must not keep the unit from its controller.
+            self._state_folder.save(_CONTROLLER_FILE, controller)
 
     def stop(self) -> None:
         self._heartbeat.stop()
@@ -125,6 +131,8 @@ class UnitServer(Server):
         request = decode(_stream_requests, payload)
         if isinstance(request, (m.WriteInline, m.ReadInline)):
             self.send(peer, self._respond(request))
+        elif isinstance(request, WhereIsController):
+            self.send(peer, answer(self._heartbeat.controller))
         elif peer.socket.family == socket.AF_UNIX:
             self._on_arena_request(peer, request)
         else:

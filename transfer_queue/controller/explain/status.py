@@ -69,13 +69,15 @@ class Reporter:
     def _status(self) -> r.Status:
         state = self._state
         units = self._unit_statuses()
-        problems = self._problems(units)
         callers = [call for call in self._waiting if call.wait.role]
         roles = Counter(call.wait.role for call in callers)
         controller = self.describe_process()
         controller.parked = len(callers)
         controller.memory = self._capacity.limits.count_controller_memory()
         controller.max_memory = self._settings.max_memory
+        problems = self._problems(units)
+        if self._lacks_standby(controller, units):
+            problems.append("the controller's journal has no copy on another host")
         return r.Status(
             healthy=not problems,
             problems=problems,
@@ -93,6 +95,11 @@ class Reporter:
             counters={name: self._counters[name] for name in r.COUNTERS},
             latency=self._latency,
         )
+
+    def _lacks_standby(self, controller: r.ControllerStatus, units: list[r.UnitStatus]) -> bool:
+        is_wanted = self._settings.standby and controller.term > 0
+        has_other_host = any(unit.host != controller.host for unit in units)
+        return is_wanted and has_other_host and controller.standby is None
 
     def _problems(self, units: list[r.UnitStatus]) -> list[str]:
         catalog = self._state.catalog

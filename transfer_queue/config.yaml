@@ -41,6 +41,8 @@ backend:
   SimpleStorage:
     # How many units there are. auto keeps at least two, and one on each node that has a client.
     num_data_storage_units: auto
+    # With auto, the seconds after its node's last client has gone before a unit drains.
+    unit_idle_after: 30
     # A limit on the number of rows that hold a field. By default there is none.
     total_storage_size: null
     # If this is set, units go only on the Ray nodes that have this resource.

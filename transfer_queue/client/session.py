@@ -113,6 +113,7 @@ class Session:
         self._overrides = overrides
         self._allow_pickle = allow_pickle
         self._is_operator = is_operator
+        self._own_addresses: list[str] = []
         self._settings: ClientSettings | None = None
 
         self.roster: dict[int, m.UnitEntry] = {}
@@ -333,7 +334,7 @@ class Session:
 
     def is_near(self, unit: m.UnitEntry) -> bool:
         """Whether the unit is on this process's host."""
-        return unit.endpoint.host == self.host
+        return unit.endpoint.host == self.host or unit.endpoint.host in self._own_addresses
 
     def unit_client(self, unit: m.UnitEntry) -> "UnitClient":
         unit_client = self._unit_clients.get(unit.unit_id)
@@ -377,8 +378,9 @@ class Session:
 
     def hello(self, host: str, client: int | None) -> m.Hello:
         hello = m.Hello(self._name, host, self.pid, client, next(self._extent_numbers))
+        self._own_addresses = list(own_addresses())
         if not self._is_operator:
-            hello.addresses = list(own_addresses())
+            hello.addresses = self._own_addresses
         return hello
 
     def on_welcome(self, welcome: m.Welcome) -> None:

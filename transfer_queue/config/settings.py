@@ -111,6 +111,10 @@ class StorageGroup(Struct):
         Annotated[int, Meta(ge=1, le=4096)] | Literal["auto"],
         Meta(description="How many units there are. auto keeps at least two, and one on each node that has a client."),
     ] = "auto"
+    unit_idle_after: Annotated[
+        float,
+        Meta(gt=0, description="With auto, the seconds after its node's last client has gone before a unit drains."),
+    ] = 30
     total_storage_size: Annotated[
         Positive | None,
         Meta(description="A limit on the number of rows that hold a field. By default there is none."),

@@ -23,6 +23,7 @@ from transfer_queue.controller.handlers.membership import Membership
 from transfer_queue.controller.handlers.moves import Moves
 from transfer_queue.controller.handlers.progress import ProgressReports
 from transfer_queue.controller.handlers.samplers import Samplers
+from transfer_queue.controller.handlers.scaling import Scaling
 from transfer_queue.controller.handlers.take import Takes
 from transfer_queue.controller.parked import Caller, Wait, WaitingRoom
 from transfer_queue.controller.sessions import Sessions
@@ -62,7 +63,8 @@ class Routes:
         self._moves = Moves(state, self.units, self.capacity.memory)
         checkpoints = Checkpoints(state, self.units, self._samplers, log)
         why = Why(state, waiting, stalls, self.sessions.describe)
-        self.reporter = Reporter(state, settings, self.capacity, self.units, waiting, why, self.counters)
+        scaling = Scaling(state, self.units, self.sessions)
+        self.reporter = Reporter(state, settings, self.capacity, self.units, waiting, why, self.counters, scaling)
 
         # These get only the request.
         self._handlers: dict[type, Callable[[Any], object]] = {
@@ -73,6 +75,7 @@ class Routes:
             m.ClearPartition: self._clears.clear_partition,
             m.Configure: functools.partial(record, state),
             m.Drain: self._moves.drain,
+            m.GiveUpUnit: scaling.give_up,
             m.Inspect: self.reporter.inspect,
             m.KeysOf: self._lookups.keys_of,
             m.ListKeys: self._lookups.list_keys,
@@ -85,8 +88,10 @@ class Routes:
             m.Progress: progress.progress,
             m.Reset: takes.reset,
             m.Seal: functools.partial(record, state),
+            m.SetUnitTarget: functools.partial(record, state),
             m.Settle: self.grants.acknowledge,
             m.Shutdown: lambda request: say_goodbye(),
+            m.SurveyUnits: scaling.survey,
         }
         # These also get the caller.
         self._handlers_with_caller: dict[type, Callable[[Any, Caller], object]] = {

@@ -173,6 +173,13 @@ class Sessions:
             return "a client that is reconnecting"
         return "a client that has gone"
 
+    def client_addresses(self) -> list[str]:
+        """Every address of every host that has a client, other than an operator's."""
+        addresses: set[str] = set()
+        for attached in self.attached.values():
+            addresses.update(attached.hello.addresses)
+        return sorted(addresses)
+
     def statuses(self) -> list[ClientStatus]:
         tasks = {client: set(attached.tasks) for client, attached in self.attached.items()}
         for grant in self._state.deployment.grants.values():  # these outlive a restart of the controller

@@ -436,6 +436,53 @@ class Drain(Message):
     start: bool = True
 
 
+class UnitTarget(Part):
+    """Which units the scaler is to keep. The deployment's start sets it, and `tqctl scale` and `drain` change it."""
+
+    serial: int  # new with each change, so that the scaler's report can say which target it is about
+    count: Positive | None  # None for auto
+    allowed_nodes: list[Name] | None = None  # the ids of the only Ray nodes that may hold units
+    closed_nodes: list[Name] = []  # the ids of those that an operator has emptied
+    dismissed: list[Name] = []  # units that an operator wants gone
+
+
+class ScalerReport(Part):
+    """How far the scaler has come with a target."""
+
+    serial: int = 0
+    is_met: bool = False
+    failures: list[Error] = []
+    node_of_unit: dict[str, str] = {}
+
+
+class UnitSurvey(Part):
+    """The reply to `SurveyUnits`."""
+
+    target: UnitTarget | None  # None unless the deployment was started on Ray
+    units: list[UnitEntry]
+    missing: list[str]
+    client_addresses: list[str]
+    report: ScalerReport
+
+
+class SetUnitTarget(Message):
+    """Replaces the scaler's target."""
+
+    target: UnitTarget
+
+
+class SurveyUnits(Message):
+    """Replies with `UnitSurvey`. The scaler sends its report along."""
+
+    report: ScalerReport | None = None
+
+
+class GiveUpUnit(Message):
+    """From the scaler: this unit's node or actor is dead, so the controller need not wait for it."""
+
+    unit: Name
+
+
 class Inspect(Message):
     """Replies with one of the structs of `protocol.reports`."""
 
@@ -484,6 +531,9 @@ Request = (
     | Moved
     | AwaitUnits
     | Drain
+    | SetUnitTarget
+    | SurveyUnits
+    | GiveUpUnit
     | Inspect
     | ListClients
     | Shutdown

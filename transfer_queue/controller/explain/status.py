@@ -10,6 +10,7 @@ from transfer_queue.controller.explain.why import Why
 from transfer_queue.controller.handlers.capacity import Capacity
 from transfer_queue.controller.handlers.lookup import existing_partition
 from transfer_queue.controller.handlers.membership import Membership
+from transfer_queue.controller.handlers.scaling import Scaling
 from transfer_queue.controller.parked import WaitingRoom
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.state.state import State
@@ -28,6 +29,7 @@ class Reporter:
         waiting: WaitingRoom,
         why: Why,
         counters: Counter[str],
+        scaling: Scaling,
     ) -> None:
         self._state = state
         self._settings = settings
@@ -36,6 +38,7 @@ class Reporter:
         self._waiting = waiting
         self._why = why
         self._counters = counters
+        self._scaling = scaling
         self._latency = {name: r.Latency([0] * (len(r.LATENCY_BUCKETS) + 1)) for name in ("put", "get")}
         # The server sets these, since only it knows.
         self.describe_process: Callable[[], r.ControllerStatus]
@@ -75,7 +78,7 @@ class Reporter:
         controller.parked = len(callers)
         controller.memory = self._capacity.limits.count_controller_memory()
         controller.max_memory = self._settings.max_memory
-        problems = self._problems(units)
+        problems = self._problems(units) + self._scaling.problems()
         if self._lacks_standby(controller, units):
             problems.append("the controller's journal has no copy on another host")
         return r.Status(

@@ -167,6 +167,7 @@ Change = (
     | m.Reset
     | m.Moved
     | m.Drain
+    | m.SetUnitTarget
     | Drop
     | SetTags
     | StartGroup

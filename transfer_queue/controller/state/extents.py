@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from transfer_queue.errors import ExtentsDropped
-from transfer_queue.protocol.messages import StoredExtent, UnitInfo
+from transfer_queue.protocol.messages import StoredExtent, UnitInfo, UnitTarget
 
 _WASTE_WORTH_A_MOVE = 2 << 10
 
@@ -50,6 +50,7 @@ class Catalog(Struct):
     nbytes: int = 0  # of all extents, each counted once
     next_extent: int = 0
     next_unit: int = 0
+    target: UnitTarget | None = None
 
     # Extents
 

@@ -34,6 +34,7 @@ _APPLY: dict[type, Callable[..., None]] = {
     ch.SamplerState: batches.update_sampler,
     m.Moved: extents.relocate,
     m.Drain: extents.drain,
+    m.SetUnitTarget: extents.set_target,
     ch.AddUnit: extents.add_unit,
     ch.UpdateUnit: extents.update_unit,
     ch.RemoveUnit: extents.remove_unit,

@@ -51,6 +51,10 @@ def drain(state: State, change: m.Drain) -> None:
     state.announced.update(_UNITS_CHANGED)
 
 
+def set_target(state: State, change: m.SetUnitTarget) -> None:
+    state.catalog.target = change.target
+
+
 def remove_unit(state: State, change: ch.RemoveUnit) -> None:
     catalog = state.catalog
     endpoint = catalog.units[change.unit_id].info.endpoint

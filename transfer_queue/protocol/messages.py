@@ -345,6 +345,8 @@ class Clear(Message):
     epoch: int | None = None
     dry_run: bool = False
     only_lost: bool = False
+    # In place of a long list of keys in the one selection: lists of keys that the controller decodes one at a time.
+    key_pages: list[Raw] = []
 
 
 class ClearPartition(Message):

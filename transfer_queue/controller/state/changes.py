@@ -20,6 +20,19 @@ class Drop(Message):
     ids: bytes
 
 
+class DropMany(Message):
+    """Clears many rows at one instant. Their keys, tags and cells stay until `Sweep` comes to them."""
+
+    partition: str
+    bits: bytes  # one for each of the partition's rows, oldest first, as `numpy.packbits` gives them
+
+
+class Sweep(Message):
+    """Frees what is left of up to this many cleared rows."""
+
+    rows: int
+
+
 class SetTags(Message):
     """Replaces rows' tags."""
 
@@ -169,6 +182,8 @@ Change = (
     | m.Drain
     | m.SetUnitTarget
     | Drop
+    | DropMany
+    | Sweep
     | SetTags
     | StartGroup
     | Grant

@@ -58,7 +58,7 @@ def test_a_script_goes_ahead_once_the_jobs_have_gone(start_store):
 def test_lost_rows_are_left_out_of_a_checkpoint_only_on_request(start_store):
     store = start_store(num_data_storage_units=1)
     tq.kv_put("lost", "p", {"x": 1})
-    store.kill("unit-0")
+    store.destroy("unit-0")
     store.start("unit-0")
     eventually(lambda: store.admin.status().lost_rows)
     tq.kv_put("kept", "p", {"x": 2})

@@ -88,7 +88,7 @@ def test_a_small_put_goes_ahead_once_no_room_has_come_for_long(limited):
 def test_rows_can_be_finished_after_a_host_is_lost_and_its_unit_returns_on_the_other(start_store):
     store = start_store(hosts=TWO_HOSTS, replicas=2, memory_per_host="32MiB")
     keys = fill(256 * KIB)
-    store.kill("unit-1")
+    store.destroy("unit-1")
     store._places["unit-1"] = TWO_HOSTS[0]
     store.start("unit-1")
     eventually(lambda: {unit.host for unit in store.admin.status().units} == {"127.0.0.1"})
@@ -149,8 +149,8 @@ def test_copies_made_on_one_host_while_the_other_was_silent_are_moved_apart(star
     for unit in ("unit-0", "unit-2"):
         store.processes[unit].send_signal(signal.SIGCONT)
     eventually(lambda: store.admin.status().healthy)
-    store.kill("unit-1")
-    store.kill("unit-3")
+    store.destroy("unit-1")
+    store.destroy("unit-3")
     assert intact(store.client.get_data(meta)) == list(range(8))
 
 

@@ -200,7 +200,7 @@ def test_a_save_with_lost_rows_leaves_the_good_checkpoint_unless_told_to_skip_th
     tq.kv_batch_put(["a", "b"], "p", numbered(0, 2, 64))
     tq.save_checkpoint(tmp_path / "good")
     before = files(tmp_path / "good")
-    store.kill("unit-0")
+    store.destroy("unit-0")
     store.start("unit-0")
     eventually(lambda: store.admin.status().lost_rows == 2)
     tq.kv_batch_put(["c"], "p", numbered(2, 1, 64))

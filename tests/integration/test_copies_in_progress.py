@@ -17,6 +17,7 @@ import transfer_queue as tq
 
 MIB = 1 << 20
 PATIENCE = 30
+SIZE = 192 << 10  # A row of this size is copied with `np.copyto`, but is too small to be mapped.
 
 
 class Gate:
@@ -158,6 +159,44 @@ def test_memory_that_a_reader_is_copying_is_not_spilled(start_store, monkeypatch
                 store.client.put(row_of(2, MIB), partition_id="p")
             eventually(lambda: only_unit(store).spilled)
         assert bytes_in(read.result()) == [1]
+    assert_all_memory_comes_back(store)
+
+
+def restart_the_unit(store):
+    store.kill("unit-0")
+    pid = store.start("unit-0").pid
+    eventually(lambda: only_unit(store).alive and only_unit(store).pid == pid)
+
+
+def test_a_reader_whose_pin_died_with_the_unit_returns_no_other_rows_bytes(start_store, monkeypatch):
+    store = start_store(num_data_storage_units=1)
+    tq.kv_batch_put(["key"], "p", row_of(1, SIZE))
+    gate = gate_before_next_copy(monkeypatch)
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(tq.kv_batch_get, ["key"], "p")
+        with gate.holding():
+            restart_the_unit(store)
+            clear_and_reuse_the_memory(store, SIZE)
+            tq.kv_batch_put(["key"], "p", row_of(4, SIZE))
+        assert bytes_in(read.result()) == [4]
+    assert_all_memory_comes_back(store)
+
+
+def test_a_writer_whose_pin_died_with_the_unit_spoils_no_row(start_store, monkeypatch, tmp_path):
+    """The restarted unit spills the writer's unfinished extent, and would then give its pages to other rows."""
+    offload = {"enabled": True, "path": str(tmp_path)}
+    store = start_store(num_data_storage_units=1, memory_per_host="16MiB", ssd_offload=offload)
+    gate = gate_before_next_copy(monkeypatch)
+    with ThreadPoolExecutor() as pool:
+        write = pool.submit(store.client.put, row_of(1, MIB), partition_id="p")
+        with gate.holding():
+            restart_the_unit(store)
+            others = [store.client.put(row_of(2, MIB), partition_id="p") for _ in range(16)]
+            eventually(lambda: only_unit(store).spilled)
+            restart_the_unit(store)
+            others += [store.client.put(row_of(2, MIB), partition_id="p") for _ in range(4)]
+        assert bytes_in(store.client.get_data(write.result())) == [1]
+    assert all(bytes_in(store.client.get_data(other)) == [2] for other in others)
     assert_all_memory_comes_back(store)
 
 

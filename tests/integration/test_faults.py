@@ -87,10 +87,10 @@ def test_with_no_answer_a_put_is_of_unknown_outcome_and_a_take_is_undone(start_s
 
 
 def test_a_dead_units_rows_are_named_and_new_puts_carry_on(start_store):
-    store = start_store()
+    store = start_store({"controller": {"unit_lost_after": 4}})
     tq.kv_batch_put(["a", "b"], "p", numbered(0, 2, 64))
     (victim,) = holders(store)
-    store.kill(victim)
+    store.destroy(victim)
     tq.kv_batch_put(["c"], "p", numbered(2, 1, 64))
     with pytest.raises(tq.RowsLost, match=f"{victim}.*'a', 'b'"):
         tq.kv_batch_get(["a", "b", "c"], "p")
@@ -112,7 +112,7 @@ def test_with_two_copies_on_two_hosts_nothing_is_lost_as_units_die_in_turn(start
     meta = store.client.put(numbered(0, 30, MIB), partition_id="p")
     for victim in ("unit-0", "unit-1", "unit-2", "unit-3"):
         old = store.processes[victim].pid
-        store.kill(victim)
+        store.destroy(victim)
         assert intact(store.client.get_data(meta)) == list(range(30))
         store.start(victim)
         eventually(

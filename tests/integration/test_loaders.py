@@ -288,7 +288,7 @@ def test_a_new_loader_gets_past_a_step_whose_rows_were_lost(start_store):
     store = start_store(num_data_storage_units=1)
     fill(store.client, seal=False, a=2)
     next(iter(sharded("a", world=1, prefetch=0)))
-    store.kill("unit-0")
+    store.destroy("unit-0")
     store.start("unit-0")
     store.client.put(numbered(2, 2), partition_id="a")
     store.client.seal("a")

@@ -1,54 +1,47 @@
 """An error on a background thread is reported, and the thread's work goes on."""
 
-import threading
-
 import psutil
-import pytest
 from support import eventually, intact, numbered
 
 import transfer_queue as tq
 from transfer_queue.cluster.services import unit_settings
 from transfer_queue.config import resolve
 from transfer_queue.net.listening import Interface
+from transfer_queue.net.stream import dial
 from transfer_queue.runtime.state_folder import StateFolder
+from transfer_queue.unit import heartbeat
 from transfer_queue.unit.server import UnitServer
 
 MIB = 1 << 20
 SMALL_UNITS = resolve({"backend": {"SimpleStorage": {"memory_per_host": 64 * MIB}}})
 
 
-def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path):
+def test_a_unit_whose_heartbeat_meets_an_error_joins_again(start_store, tmp_path, monkeypatch):
     store = start_store(num_data_storage_units=1)
-    raised = threading.Event()
-
-    def fail_to_ask_ray():
-        raised.set()
-        raise RuntimeError("Ray does not answer")
-
     state_folder = StateFolder(tmp_path / "unit")
-    unit = UnitServer(Interface("127.0.0.1"), unit_settings(SMALL_UNITS, "extra"), state_folder, fail_to_ask_ray)
+    unit = UnitServer(Interface("127.0.0.1"), unit_settings(SMALL_UNITS, "extra"), state_folder)
+
+    def fail_once(*_):
+        monkeypatch.setattr(heartbeat, "dial", dial)
+        raise MemoryError
+
+    monkeypatch.setattr(heartbeat, "dial", fail_once)
     unit.start(lambda *_: None)
     try:
-        store.kill("controller")
         unit.join(store.endpoint)
-        assert raised.wait(15)
-        store.start("controller")
         store.admin.await_units(["extra"], timeout=15)
-        assert any("Ray does not answer" in line for line in state_folder.read_log())
+        assert any("MemoryError" in line for line in state_folder.read_log())
     finally:
         unit.stop()
 
 
-def test_a_unit_that_could_not_save_its_controller_joins_when_asked_again(start_store, tmp_path):
+def test_a_unit_that_could_not_save_its_controller_joins_all_the_same(start_store, tmp_path):
     store = start_store(num_data_storage_units=1)
     state_folder = StateFolder(tmp_path / "unit")
     unit = UnitServer(Interface("127.0.0.1"), unit_settings(SMALL_UNITS, "extra"), state_folder)
     unit.start(lambda *_: None)
     try:
         state_folder.path.rename(tmp_path / "away")
-        with pytest.raises(FileNotFoundError):
-            unit.join(store.endpoint)
-        (tmp_path / "away").rename(state_folder.path)
         unit.join(store.endpoint)
         store.admin.await_units(["extra"], timeout=15)
     finally:

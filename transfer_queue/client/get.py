@@ -1,7 +1,7 @@
 """A get: ask the controller where the rows' cells are, and copy their bytes from the units into new buffers.
 
 Extents never change, so a get needs no lock. But a row may be overwritten or moved between the two steps, and its old
-extent freed. The get then starts again.
+extent freed. The get then starts again. It also does so, until its deadline, while a unit that it needs is away.
 """
 
 import time
@@ -25,8 +25,6 @@ from transfer_queue.protocol.cells import ADDRESS, KIND, SIZE, Ints
 from transfer_queue.runtime import buffers
 from transfer_queue.runtime.buffers import Buffer
 
-# The controller knows well within this many seconds that a unit has died. A unit that is only slow gets this long.
-_UNIT_PATIENCE = 10.0
 _ROW_ID_BYTES = 8
 
 
@@ -77,9 +75,6 @@ def get(
                 columns = _read_columns(session, chosen, located.extents, allocate, deadline)
                 break
             except ExtentMissing as missing:
-                is_out_of_patience = time.monotonic() >= started + _UNIT_PATIENCE
-                if missing.silent_unit is not None and is_out_of_patience:
-                    raise _why_unread(rows, missing) from None
                 if not (yield from tries.pause()):
                     raise _why_unread(rows, missing) from None
             # Some of what was copied may be older than the rest, so everything is read again. This time the controller

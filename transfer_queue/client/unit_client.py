@@ -3,16 +3,12 @@
 - Up to `INLINE_BYTES` travel inside the request or its reply, on a plain stream. A one-row call takes 0.25 ms that way,
   against 0.4 ms by ZMQ.
 - If the unit is on this host, this process maps the unit's arena and copies the bytes itself. The unit pins the
-  allocation meanwhile.
+  allocation meanwhile. If the unit restarts the pin is lost, and the copy is made again.
 - Otherwise they go as ZMQ frames. With `client.transport: zmq`, everything goes by ZMQ.
 """
 
-import contextlib
-import errno
 import functools
 import mmap
-import os
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +18,7 @@ import msgspec
 import numpy as np
 
 from transfer_queue.client.answers import read_unit_answer
+from transfer_queue.client.local_arena import LocalArena
 from transfer_queue.client.ranges import Ranges, scatter
 from transfer_queue.client.unit_frames import as_frames, exchange, read_frames
 from transfer_queue.net.dealers import Dealer, open_dealer
@@ -29,9 +26,9 @@ from transfer_queue.net.pools import Disconnected, NotListening, Pool
 from transfer_queue.net.stream import Check, Stream, dial
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
-from transfer_queue.protocol.framing import HEADER
-from transfer_queue.protocol.limits import INLINE_BYTES
+from transfer_queue.protocol.limits import EXTENT_BYTES, INLINE_BYTES
 from transfer_queue.protocol.values import encode
+from transfer_queue.runtime import range_locks
 from transfer_queue.runtime.buffers import LARGE, Buffer, copy, join_into
 from transfer_queue.runtime.fork import close_after_fork
 
@@ -62,7 +59,7 @@ class UnitClient:
         self.endpoint = endpoint
         self._zmq_only = zmq_only
         self._may_be_local = not zmq_only and sys.platform == "linux"  # This holds until a unix stream is refused.
-        self._arena: memoryview | None = None
+        self._arena: LocalArena | None = None
         self._patience = _LEAST_PATIENCE
         self._local_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check, on_this_host=True))
         self._tcp_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check))
@@ -71,16 +68,19 @@ class UnitClient:
 
     def close(self) -> None:
         self._may_be_local = False
-        self._arena = None  # A dead unit's pages take up memory for as long as any process maps them.
+        arena = self._arena
+        self._arena = None
+        if arena is not None:
+            arena.unmap()
         self._local_streams.close()
         self._tcp_streams.close()
         self._dealers.close()
 
-    def arena(self, check: Check) -> memoryview | None:
+    def arena(self, check: Check) -> LocalArena | None:
         """The unit's shared memory, or None if this process can't map it."""
         if self._arena is None and self._may_be_local:
             try:
-                self._arena = self._local_streams.use(lambda stream: _map_arena(stream, check), check)
+                self._arena = self._on_this_host(lambda stream: LocalArena(stream, check), check)
             except NotListening:  # The unit is on another host, or in another container.
                 self._may_be_local = False
         return self._arena
@@ -94,26 +94,32 @@ class UnitClient:
             return bool(self._ask_inline(request, bool, check))
 
         arena = self.arena(check)
-        if arena is None:
+        if arena is None or not arena.can_lock:
             send = functools.partial(exchange, m.WriteFrames(extent_key, size, limit), as_frames(parts), bool)
             return bool(self._over_tcp(self._dealers, send, check))
 
-        def copy_in(arena_offsets: list[int]) -> None:
+        def copy_in(arena_offsets: list[int], check_pin: Check) -> None:
             (start,) = arena_offsets
-            allocation = arena[start : start + size]
-            if size >= LARGE:
-                # A read fault maps 16 pages, and a write fault only one. So reading first saves most of the faults.
-                np.frombuffer(allocation, np.uint8)[::_FAULT_AROUND_BYTES].max()
-            join_into(allocation, parts)
+            allocation = arena.memory(start + size)[start : start + size]
+            # This thread may be stopped at any point, and the unit restart. The lock then keeps these pages ours.
+            with range_locks.locked(arena.descriptor, start, size + -size % mmap.PAGESIZE):
+                check_pin()
+                if size >= LARGE:
+                    # A read fault maps 16 pages, and a write fault only one. So reading first saves most of the faults.
+                    np.frombuffer(allocation, np.uint8)[::_FAULT_AROUND_BYTES].max()
+                join_into(allocation, parts)
 
-        return self._while_pinned(m.Allocate(extent_key, size, limit), copy_in, check)
+        return self._while_pinned(arena, m.Allocate(extent_key, size, limit), copy_in, check)
 
     def read(self, extent_keys: list[int], ranges: Ranges, buffers: list[Buffer], check: Check) -> bool:
         """Copies ranges of these extents into the buffers. Returns False if an extent has gone."""
         arena = self.arena(check)
         if arena is not None:
-            copy_out = functools.partial(_copy_from_arena, arena, ranges, buffers)
-            if self._while_pinned(m.Pin(extent_keys), copy_out, check):
+
+            def copy_out(arena_offsets: list[int], _: Check) -> None:
+                _copy_from_arena(arena, ranges, buffers, arena_offsets)
+
+            if self._while_pinned(arena, m.Pin(extent_keys), copy_out, check):
                 return True
             # An extent is not in memory. The unit can still send it, if it has only been spilled to disk.
         return self._over_tcp(self._dealers, functools.partial(read_frames, extent_keys, ranges, buffers), check)
@@ -137,27 +143,49 @@ class UnitClient:
         payload = encode(request)
         if self._may_be_local:
             try:
-                answer = self._local_streams.use(lambda stream: stream.ask(payload, check), check)
+                answer = self._on_this_host(lambda stream: stream.ask(payload, check), check)
                 return read_unit_answer(answer, reply_type)
             except NotListening:
                 self._may_be_local = False
         answer = self._over_tcp(self._tcp_streams, lambda stream, check: stream.ask(payload, check), check)
         return read_unit_answer(answer, reply_type)
 
-    def _while_pinned(self, request: m.Allocate | m.Pin, use: Callable[[list[int]], None], check: Check) -> bool:
+    def _while_pinned(
+        self, arena: LocalArena, request: m.Allocate | m.Pin, use: Callable[[list[int], Check], None], check: Check
+    ) -> bool:
         """Calls `use` with the extents' offsets in the arena. Returns False if the unit gave none.
 
+        `use` is also given a check that raises if the pin has been lost. It need not call it, unless it would do harm
+        without the pin: what it has done counts only if the pin lasted to the end.
         If `use` raises, the pool closes the stream, and that ends the pin too.
         """
 
         def pin_and_use(stream: Stream) -> bool:
+            generation = arena.header.generation
+
+            def check_pin() -> None:
+                if arena.header.generation != generation:
+                    raise ConnectionResetError("the unit has restarted")
+
             arena_offsets = _decode_arena_offsets(stream.ask(encode(request), check))
             if arena_offsets is not None:
-                use(arena_offsets)
+                use(arena_offsets, check_pin)
+                check_pin()
             stream.send(_UNPIN, check)
             return arena_offsets is not None
 
-        return self._local_streams.use(pin_and_use, check)
+        return self._on_this_host(pin_and_use, check)
+
+    def _on_this_host(self, action: Callable[[Stream], T], check: Check) -> T:
+        """Runs the action on a unix stream, and once more on a new one if that one's unit has restarted."""
+        try:
+            return self._local_streams.use(action, check)
+        except NotListening:
+            raise
+        except Disconnected:
+            self._local_streams.close_idle()
+            check()
+            return self._local_streams.use(action, check)
 
     def _over_tcp(self, pool: Pool[C], action: Callable[[C, Check], T], check: Check) -> T:
         """Runs the action on one of the pool's sockets, and again on a new one if that is silent or fails once.
@@ -192,27 +220,10 @@ class UnitClient:
             started = time.monotonic()
 
 
-def _copy_from_arena(arena: memoryview, ranges: Ranges, buffers: list[Buffer], arena_offsets: list[int]) -> None:
+def _copy_from_arena(arena: LocalArena, ranges: Ranges, buffers: list[Buffer], arena_offsets: list[int]) -> None:
     if len(arena_offsets) == 1:
         starts = ranges.offset + arena_offsets[0]
     else:
         starts = ranges.offset + np.array(arena_offsets)[ranges.extent]
-    scatter(arena, starts, ranges.size, buffers, ranges.buffer, ranges.buffer_offset)
-
-
-def _map_arena(stream: Stream, check: Check) -> memoryview:
-    """Asks the unit for its arena's file descriptor, and maps it."""
-    stream.send(encode(m.MapArena()), check)
-    while True:
-        with contextlib.suppress(TimeoutError):
-            _, descriptors, flags, _ = socket.recv_fds(stream.socket, HEADER.size, 1)
-            break
-        check()
-    if not descriptors and flags & socket.MSG_CTRUNC:  # This process had no descriptor free to receive it in.
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-    if not descriptors:
-        raise ConnectionResetError("the unit did not hand over its arena")
-    try:
-        return memoryview(mmap.mmap(descriptors[0], 0))  # mmap keeps a copy of the descriptor, which is close-on-exec.
-    finally:
-        os.close(descriptors[0])
+    memory = arena.memory(max(arena_offsets) + EXTENT_BYTES)
+    scatter(memory, starts, ranges.size, buffers, ranges.buffer, ranges.buffer_offset)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +13,7 @@ from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.runtime.host_memory import host_memory
 from transfer_queue.runtime.state_folder import StateFolder, temporary_folder
 from transfer_queue.unit.extents import UnitSettings
+from transfer_queue.unit.keeper import Keeper
 from transfer_queue.unit.server import UnitServer
 
 # Ray kills workers at 95% of a node's memory. Its object store may take 30%, and the controller 20%.
@@ -63,14 +63,14 @@ def start_unit(
     interface: Interface,
     settings: UnitSettings,
     state_folder: StateFolder,
-    on_orphaned: Callable[[], None] | None = None,
+    keeper: Keeper | None = None,
 ) -> UnitServer:
-    """Starts a unit's server in this process. It calls `on_orphaned` when it has lost its controller."""
+    """Starts a unit's server in this process. It takes up whatever the unit's last process left."""
     if settings.budget == _HOSTS_BUDGET:
         settings.budget = int(host_memory() * _UNITS_MEMORY_SHARE)
     if settings.spill_path == _HOSTS_TEMPORARY_FOLDER:
         settings.spill_path = str(temporary_folder())
-    server = UnitServer(interface, settings, state_folder, on_orphaned)
+    server = UnitServer(interface, settings, state_folder, keeper)
     server.start(die)
     gc.freeze()  # Collections are short if they skip the objects that starting has made.
     return server

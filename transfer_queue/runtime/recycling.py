@@ -4,7 +4,6 @@ A large buffer is a view of a block. When nothing refers to the buffer any more,
 buffer of about that size gets it. A thread drops the blocks that stay idle.
 """
 
-import contextlib
 import functools
 import os
 import time
@@ -13,7 +12,7 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-from transfer_queue.runtime.threads import supervised
+from transfer_queue.runtime.sweeper import Sweeper
 
 Block = NDArray[np.uint8]
 
@@ -28,7 +27,6 @@ _WARM_HEAP_BYTES = 16 << 20
 # The idle blocks by `id`, oldest first, each with the time at which it became idle. A finaliser may add one at any
 # point on any thread, so there is no lock. Instead, loops go over a copy, and whoever pops a block owns it.
 _idle: dict[int, tuple[float, Block]] = {}
-_processes_with_sweeper: set[int] = set()  # a forked child inherits this set, but not the thread
 
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -37,8 +35,7 @@ def allocate(size: int) -> memoryview:
     """Returns uninitialised memory. It comes from numpy, which asks for huge pages: those fault in far faster."""
     if not _SMALLEST_RECYCLED <= size <= _MOST_IDLE_BYTES:
         return np.empty(size, np.uint8).data
-    if os.getpid() not in _processes_with_sweeper:
-        _start_sweeper()
+    _sweeper.start()  # If it can't, the bounds on what is idle still apply.
     step = 1 << (size.bit_length() - _SIZE_BITS)
     rounded_up = size + -size % step
     block = _block_of(rounded_up)
@@ -79,24 +76,11 @@ def _make_idle(block: Block) -> None:
         total_bytes -= len(oldest)
 
 
-def _start_sweeper() -> None:
-    _processes_with_sweeper.add(os.getpid())
-    with contextlib.suppress(RuntimeError):  # if no thread can be started, the bounds on what is idle still apply
-        supervised("tq-recycling", _sweep_for_ever, _on_sweeper_crash)
-
-
-def _on_sweeper_crash(error: BaseException) -> None:
-    _processes_with_sweeper.clear()  # so that the next `allocate` starts another
-
-
-def _sweep_for_ever() -> None:
-    while True:
-        time.sleep(_SWEEP_SECONDS)
-        _drop_idle_since(time.monotonic() - _KEEP_SECONDS)
-
-
-def _drop_idle_since(cutoff: float) -> None:
-    """This is a function of its own so that no variable keeps a block alive while the sweeper sleeps."""
+def _drop_long_idle() -> None:
+    cutoff = time.monotonic() - _KEEP_SECONDS
     for block_id, (idle_since, _) in _idle.copy().items():
         if idle_since < cutoff:
             _idle.pop(block_id, None)
+
+
+_sweeper = Sweeper("tq-recycling", _SWEEP_SECONDS, _drop_long_idle)

@@ -68,10 +68,11 @@ class FrameTransfers:
             return False
         is_whole = self._receive_into(allocation)
         with self._lock:
+            if is_whole:
+                self._extents.finish(allocation)
             self._extents.unpin([allocation])
-            if not is_whole:
-                self._extents.free([request.extent_key])
-                raise Malformed("an extent's frames don't add up to its size")
+        if not is_whole:
+            raise Malformed("an extent's frames don't add up to its size")
         return True
 
     def _receive_into(self, allocation: Allocation) -> bool:

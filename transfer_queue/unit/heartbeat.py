@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable
 
 import msgspec
 
@@ -37,7 +36,7 @@ _decode_reply = msgspec.msgpack.Decoder(m.HeartbeatReply).decode
 class HeartbeatSender:
     """Keeps a unit joined to its controller, and dials again whenever the stream ends.
 
-    `lock` guards `extents`. `on_orphaned` is called each time that the controller can't be reached.
+    `lock` guards `extents`.
     """
 
     def __init__(
@@ -46,7 +45,6 @@ class HeartbeatSender:
         info: m.UnitInfo,
         extents: ExtentStore,
         lock: threading.Lock,
-        on_orphaned: Callable[[], None] | None,
     ) -> None:
         self.controller: Endpoint | None = None
         self.crash: BaseException | None = None  # what ended the thread, for the server to raise
@@ -54,7 +52,6 @@ class HeartbeatSender:
         self._info = info
         self._extents = extents
         self._lock = lock
-        self._on_orphaned = on_orphaned
         self._stopped = threading.Event()
         self._starting = threading.Lock()
 
@@ -74,7 +71,7 @@ class HeartbeatSender:
         self.crash = error
 
     def _is_wanted(self, controller: Endpoint) -> bool:
-        """Each address has a thread of its own, since the last one's may be held up in `on_orphaned`."""
+        """Each address has a thread of its own, which ends once its address is no longer wanted."""
         return self.controller is controller and not self._stopped.is_set()
 
     def _while_wanted(self, controller: Endpoint, seconds: float) -> Check:
@@ -101,8 +98,6 @@ class HeartbeatSender:
                 self._server.log.info("joined %r", controller)
                 self._beat(controller, stream)
         except OSError:
-            if self._on_orphaned and self._is_wanted(controller):
-                self._on_orphaned()
             self._stopped.wait(_PAUSE_BEFORE_REDIAL)
 
     def _beat(self, controller: Endpoint, stream: Stream) -> None:

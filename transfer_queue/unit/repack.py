@@ -7,9 +7,9 @@ that an extent has been repacked: they name it by its extent key, and use its ad
 import time
 from collections.abc import Iterable
 
-from transfer_queue.unit.arena import PAGE, Allocation, Arena
+from transfer_queue.unit.arena import LARGEST_SMALL, PAGE, Allocation, Arena
+from transfer_queue.unit.table import ExtentTable
 
-_LARGEST_REPACKED = 16 * PAGE
 _EXTENTS_AT_ONCE = 200  # a few milliseconds' work
 
 # Waste is the bytes of used pages that belong to no allocation. A pass starts only when it is over both of these.
@@ -20,9 +20,10 @@ _LEAST_WASTE_SHARE = 1 / 8  # of the allocated bytes
 class Repacker:
     """Makes passes over the small extents of `arena`, which `memory` maps, a few extents at a time."""
 
-    def __init__(self, arena: Arena, memory: memoryview) -> None:
+    def __init__(self, arena: Arena, memory: memoryview, table: ExtentTable) -> None:
         self._arena = arena
         self._memory = memory
+        self._table = table
         self._waiting: list[Allocation] = []  # the rest of this pass, with the lowest address last
         self._lowest_waste = 0  # since the last pass began
 
@@ -34,10 +35,10 @@ class Repacker:
         waste = self._arena.used - self._arena.allocated
         self._lowest_waste = min(self._lowest_waste, waste)
         is_large = waste > max(_LEAST_WASTE, self._arena.allocated * _LEAST_WASTE_SHARE)
-        # No pass can mend some waste, such as the ends of large extents. That alone must not start pass after pass.
+        # No pass can mend some waste, such as that beside pinned extents. That alone must not start pass after pass.
         has_doubled = waste > 2 * self._lowest_waste
         if is_large and has_doubled and not self.is_busy:
-            self._waiting = [each for each in allocations if each.size <= _LARGEST_REPACKED and not each.spilled]
+            self._waiting = [each for each in allocations if each.size <= LARGEST_SMALL and not each.spilled]
             self._waiting.sort(key=lambda allocation: allocation.start, reverse=True)
             self._lowest_waste = waste
 
@@ -61,7 +62,8 @@ class Repacker:
             return
         if new_start < old_start:
             self._memory[new_start : new_start + size] = self._memory[old_start : old_start + size]
-            self._arena.free(old_start, size, now)
             allocation.start = new_start
+            self._table.update(allocation)
+            self._arena.free(old_start, size, now)
         else:
             self._arena.free(new_start, size, now)

@@ -7,6 +7,7 @@ A request comes in by one of three sockets:
     the ZMQ socket   extents of any size (`frames.py`), and the operator's requests
 
 A second thread keeps in touch with the controller (`heartbeat.py`). One lock guards the extents from the two.
+The sockets and the token come from the keeper (`keeper.py`), so after a restart clients find the unit where it was.
 """
 
 import contextlib
@@ -17,7 +18,6 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
 
 import msgspec
 
@@ -37,6 +37,7 @@ from transfer_queue.unit.arena import Allocation
 from transfer_queue.unit.extents import ExtentStore, UnitSettings
 from transfer_queue.unit.frames import FrameTransfers, answer
 from transfer_queue.unit.heartbeat import HeartbeatSender
+from transfer_queue.unit.keeper import Keeper
 
 _SECONDS_BETWEEN_TIDYING = 2.0
 _SENT_POLL_SECONDS = 0.05  # ZMQ doesn't wake the server when it has sent a frame, so the server looks this often
@@ -51,37 +52,43 @@ _stream_requests = msgspec.msgpack.Decoder(
 
 
 class UnitServer(Server):
-    """One storage unit. `on_orphaned` is called each time that the controller can't be reached."""
+    """One storage unit.
+
+    Whoever may have to wait before it can start the server claims the `keeper` first, and passes it in.
+    """
 
     def __init__(
         self,
         interface: Interface,
         settings: UnitSettings,
         state_folder: StateFolder,
-        on_orphaned: Callable[[], None] | None = None,
+        keeper: Keeper | None = None,
     ) -> None:
         keep_heap_warm()
         self._state_folder = state_folder
-        self._extents = ExtentStore(settings)
+        self.keeper = keeper or Keeper(state_folder.path)
+        self._extents = ExtentStore(settings, self.keeper)
+        self._life_sign = self.keeper.life_sign()
         self._lock = threading.Lock()
         self._pins: defaultdict[Peer, list[Allocation]] = defaultdict(list)  # of the clients on this host, by stream
+        self._being_written: dict[Peer, Allocation] = {}
         self._next_tidying = 0.0
 
-        tcp_listener = interface.listen()
+        tcp_listener = self.keeper.listener("stream", interface.listen)
         listeners = [tcp_listener]
-        unix_name = f"transfer-queue-{secrets.token_hex(16)}"
+        unix_name = ""
         if sys.platform == "linux":
-            listeners.append(_listen_unix(unix_name))
-        # Each start has a new token, so that nothing meant for an earlier one is accepted.
-        token = secrets.token_hex(32)
+            unix_listener = self.keeper.listener("local", _listen_unix)
+            listeners.append(unix_listener)
+            unix_name = unix_listener.getsockname().decode().removeprefix("\0")
+        token = self.keeper.token()
         super().__init__(token, listeners, MAX_UNIT_MESSAGE, state_folder.log)
-        self._router = Router(interface.listen(), self, self._on_zmq_request)
+        self._router = Router(self.keeper.listener("zmq", interface.listen), self, self._on_zmq_request)
         self._frames = FrameTransfers(self._router, self._extents, self._lock)
+        self.keeper.start()
 
-        tcp_port = tcp_listener.getsockname()[1]
-        self.endpoint = Endpoint(
-            settings.name, interface.host, self._router.port, tcp_port, token, os.getpid(), unix_name
-        )
+        host, tcp_port, *_ = tcp_listener.getsockname()
+        self.endpoint = Endpoint(settings.name, host, self._router.port, tcp_port, token, os.getpid(), unix_name)
         info = m.UnitInfo(
             endpoint=self.endpoint,
             budget=settings.budget,
@@ -89,8 +96,8 @@ class UnitServer(Server):
             row_limit=settings.row_limit,
             spills=self._extents.spiller is not None,
         )
-        self._heartbeat = HeartbeatSender(self, info, self._extents, self._lock, on_orphaned)
-        self.log.info("%r started, pid %d", self.endpoint, os.getpid())
+        self._heartbeat = HeartbeatSender(self, info, self._extents, self._lock)
+        self.log.info("%r started, pid %d, with %d extents", self.endpoint, os.getpid(), len(self._extents))
 
         controller = state_folder.load(_CONTROLLER_FILE, Endpoint)
         if controller is not None:
@@ -109,11 +116,13 @@ class UnitServer(Server):
             self._state_folder.save(_CONTROLLER_FILE, controller)
 
     def stop(self) -> None:
+        """Ends the unit for good, and its memory with it."""
         self._heartbeat.stop()
         super().stop()
         self._router.close()
         with self._lock:
-            self._extents.close()
+            self.keeper.retire()
+            self.keeper.close()
 
     # Where requests come in
 
@@ -139,6 +148,7 @@ class UnitServer(Server):
             raise Malformed("only this host can use the arena")
 
     def on_close(self, peer: Peer) -> None:
+        self._being_written.pop(peer, None)
         self._unpin_all_of(peer)
 
     def _respond(self, request: m.WriteInline | m.ReadInline | m.WriteFrames | m.Join | m.ReadLog | m.Ping) -> bytes:
@@ -188,8 +198,10 @@ class UnitServer(Server):
         self._frames.unpin_sent()  # which may make room
         with self._lock:
             allocation = self._extents.allocate(request.extent_key, request.size, request.limit)
-        if allocation is None:
-            return None
+            if allocation is None:
+                return None
+            self._extents.lend(allocation)
+        self._being_written[peer] = allocation
         self._pins[peer].append(allocation)
         return [allocation.start]
 
@@ -206,11 +218,14 @@ class UnitServer(Server):
 
     def _unpin_all_of(self, peer: Peer) -> None:
         with self._lock:
+            if peer in self._being_written:
+                self._extents.finish(self._being_written.pop(peer))
             self._extents.unpin(self._pins.pop(peer, ()))
 
     def _send_arena(self, peer: Peer) -> None:
+        descriptors = [self._extents.arena.descriptor, self._extents.header_descriptor, self._life_sign]
         try:
-            socket.send_fds(peer.socket, [framed(b"")], [self._extents.arena.descriptor])
+            socket.send_fds(peer.socket, [framed(b"")], descriptors)
         except OSError as error:
             raise Malformed(f"the arena could not be handed over: {error}") from error
 
@@ -240,9 +255,9 @@ class UnitServer(Server):
         return min(longest_wait, until_tidying)
 
 
-def _listen_unix(name: str) -> socket.socket:
+def _listen_unix() -> socket.socket:
     """Listens at a name in Linux's abstract namespace, which leaves no file behind."""
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind("\0" + name)
+    listener.bind(f"\0transfer-queue-{secrets.token_hex(16)}")
     listener.listen(BACKLOG)
     return listener

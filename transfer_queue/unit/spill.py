@@ -4,8 +4,6 @@ A spilled extent stays on disk until it is freed. The unit reads it from there f
 """
 
 import os
-import shutil
-import time
 from collections import OrderedDict
 from pathlib import Path
 
@@ -13,6 +11,9 @@ from transfer_queue.errors import ConfigError
 from transfer_queue.protocol.limits import EXTENT_BYTES
 from transfer_queue.runtime import buffers
 from transfer_queue.unit.arena import Allocation, Arena, nameless_file
+from transfer_queue.unit.keeper import Keeper
+from transfer_queue.unit.locked_pages import LockedPages
+from transfer_queue.unit.table import ExtentTable
 
 _LARGEST_SPILL_FILE = 4 << 40
 
@@ -22,22 +23,25 @@ _MOST_DISK_LEFT = 4 << 30
 
 
 class Spiller:
-    """Moves extents out of `arena`, which `memory` maps, into a second arena on disk."""
+    """Moves extents out of the arena that `memory` maps, into a second arena on disk."""
 
-    def __init__(self, arena: Arena, memory: memoryview, path: str, threshold: int) -> None:
-        self.disk = _open_arena_in(path)
-        self._arena = arena
+    def __init__(
+        self, disk: Arena, memory: memoryview, locked_pages: LockedPages, table: ExtentTable, threshold: int
+    ) -> None:
+        self.disk = disk
+        self._locked_pages = locked_pages
+        self._table = table
         self._memory = memory
         self._threshold = threshold
         # The extents that are still in memory, by extent key and oldest first. The large ones are spilled first.
         self._large: OrderedDict[int, Allocation] = OrderedDict()
         self._small: OrderedDict[int, Allocation] = OrderedDict()
 
-    def add_candidate(self, extent_key: int, allocation: Allocation) -> None:
-        self._queue_for(allocation)[extent_key] = allocation
+    def add_candidate(self, allocation: Allocation) -> None:
+        self._queue_for(allocation)[allocation.extent_key] = allocation
 
-    def remove_candidate(self, extent_key: int, allocation: Allocation) -> None:
-        self._queue_for(allocation).pop(extent_key, None)
+    def remove_candidate(self, allocation: Allocation) -> None:
+        self._queue_for(allocation).pop(allocation.extent_key, None)
 
     def room(self) -> int:
         """Returns how many more bytes may be spilled, or 0 if not even one full extent would fit."""
@@ -55,17 +59,18 @@ class Spiller:
         """Moves one extent to disk. Returns False if the disk is full, or every extent in memory is pinned."""
         if not self.room():
             return False
-        candidate = self._first_unpinned()
-        if candidate is None:
+        allocation = self._first_unpinned()
+        if allocation is None:
             return False
-        extent_key, allocation = candidate
         start_on_disk = self._copy_to_disk(allocation)
         if start_on_disk is None:
             return False
-        self._arena.free(allocation.start, allocation.size, time.monotonic())
+        start_in_memory = allocation.start
         allocation.start = start_on_disk
         allocation.spilled = True
-        self.remove_candidate(extent_key, allocation)
+        self._table.update(allocation)
+        self._locked_pages.free(start_in_memory, allocation.size)
+        self.remove_candidate(allocation)
         return True
 
     def read(self, allocation: Allocation, offset: int, size: int) -> memoryview:
@@ -79,11 +84,11 @@ class Spiller:
             return self._large
         return self._small
 
-    def _first_unpinned(self) -> tuple[int, Allocation] | None:
+    def _first_unpinned(self) -> Allocation | None:
         for queue in (self._large, self._small):
-            for extent_key, allocation in queue.items():
+            for allocation in queue.values():
                 if not allocation.pins:
-                    return extent_key, allocation
+                    return allocation
         return None
 
     def _copy_to_disk(self, allocation: Allocation) -> int | None:
@@ -102,11 +107,16 @@ class Spiller:
         return start
 
 
-def _open_arena_in(path: str) -> Arena:
+def open_arena_on_disk(path: str, keeper: Keeper) -> Arena:
     folder = Path(path).expanduser()
-    try:
+
+    def create() -> int:
         folder.mkdir(parents=True, exist_ok=True)
-        capacity = min(shutil.disk_usage(folder).total, _LARGEST_SPILL_FILE)
-        return Arena(nameless_file(str(folder)), capacity)
+        return nameless_file(str(folder))
+
+    try:
+        descriptor = keeper.file("spill", create)
+        file_system = os.fstatvfs(descriptor)
+        return Arena(descriptor, min(file_system.f_blocks * file_system.f_frsize, _LARGEST_SPILL_FILE))
     except OSError as error:
         raise ConfigError(f"ssd_offload.path {path!r} can't be used: {error}") from error

@@ -1,0 +1,46 @@
+"""Maps files at addresses of our own choosing, which Python's `mmap` can't do."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+
+from transfer_queue.runtime import libc
+
+HUGE_PAGE = 2 << 20
+_NO_ACCESS = 0
+
+
+class AddressRange:
+    """A run of addresses, into which pieces are mapped. They stay mapped as long as any `view` is in use.
+
+    It starts at a multiple of `HUGE_PAGE`, because the kernel maps a huge page as one only at such an address.
+    """
+
+    def __init__(self, size: int) -> None:
+        # When this object goes, Python unmaps its addresses, and with them whatever has been mapped over them.
+        self._reserved = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=_NO_ACCESS)
+        first, _ = np.frombuffer(self._reserved, np.uint8).__array_interface__["data"]
+        self.address: int = first + -first % HUGE_PAGE
+
+    def map_shared(self, descriptor: int, size: int) -> None:
+        """Maps the start of the file at the start of the range. Writes go to the file."""
+        libc.map_at(self.address, size, mmap.MAP_SHARED, descriptor, 0)
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """Every page of these bytes must have been mapped."""
+        return np.asarray(_Window(self, self.address + offset, size)).data
+
+
+class _Window:
+    """Describes some memory to numpy. The array that numpy makes keeps this alive, and so the memory's owner."""
+
+    def __init__(self, owner: AddressRange, address: int, size: int) -> None:
+        self._owner = owner
+        is_read_only = False
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, is_read_only),
+        }

@@ -182,8 +182,7 @@ def test_a_killed_controller_and_a_killed_unit_come_back_by_themselves(cluster):
     assert intact(tq.kv_batch_get("k", "p")) == [3]
     os.kill(unit, signal.SIGKILL)
     assert all_gone([controller, unit]) and serves("later")
-    with pytest.raises(tq.RowsLost, match="'k'"):
-        tq.kv_batch_get("k", "p")
+    assert intact(tq.kv_batch_get("k", "p")) == [3]
 
 
 def test_required_node_resource_leaves_all_of_it_to_the_job(cluster):
@@ -249,10 +248,11 @@ def test_a_restarted_controller_waits_says_why_and_comes_back_whole(cluster, sma
 
 def test_a_restarted_unit_waits_for_room_on_its_disk(cluster, small_disk):
     config = tq.init({**ONE_UNIT, "controller": {"state_dir": str(small_disk)}})
+    assert serves("earlier")
     (unit,) = [discovery.find_actor(name) for name in discovery.actor_names() if name.endswith("unit-0")]
     with disk_full(small_disk, config.backend.SimpleStorage.zmq_info["unit-0"].endpoint) as reason:
         assert reason in eventually(lambda: reason_for_waiting(unit))
-    assert serves()
+    assert serves() and intact(tq.kv_batch_get("earlier", "p")) == [3]
 
 
 def test_a_restarted_controller_keeps_to_the_temporary_folder_although_that_is_full(cluster, small_disk):

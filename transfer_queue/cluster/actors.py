@@ -21,7 +21,7 @@ from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from transfer_queue.client.admin import Admin
-from transfer_queue.cluster import discovery, services
+from transfer_queue.cluster import discovery, restart_question, services
 from transfer_queue.cluster.failover.follower import Follower
 from transfer_queue.cluster.failover.witness import RayWitness
 from transfer_queue.cluster.launch import Launch
@@ -34,6 +34,7 @@ from transfer_queue.protocol.endpoint import ZMQServerInfo
 from transfer_queue.protocol.standby import CONFIG_FILE
 from transfer_queue.runtime.state_folder import StateFolder, state_folder_path
 from transfer_queue.runtime.threads import supervised
+from transfer_queue.unit.keeper import Keeper
 from transfer_queue.unit.server import UnitServer
 
 START_SECONDS = 120.0
@@ -283,6 +284,7 @@ class UnitActor(_ServerActor):
         self._controller = controller
         name = name or f"unit-{self._folder.name[:_NAME_DIGITS]}"
         self._settings = services.unit_settings(self._config, name, row_limit=storage_unit_size)
+        self._keeper = Keeper(self._folder, restart_question.about_this_actor())
         self._launch = Launch(self._settings.name, self._check, self._start)
         self._launch.begin(self._is_restart)
         if controller is not None:
@@ -293,15 +295,17 @@ class UnitActor(_ServerActor):
 
     def retire(self) -> None:
         self._controller = None  # This ends the loop in `_follow_controller`.
+        self._keeper.retire()
         super().retire()
 
     def _check(self) -> None:
+        self._keeper.claim()  # This comes first, so that the rows are kept however long the rest takes.
         if not self._folder.exists():  # A unit needs nothing that was in it, so it is simply made again.
             self._state_folder = None
         self._claim_folder().check_room()
 
     def _start(self) -> UnitServer:
-        return services.start_unit(self._interface, self._settings, self._claim_folder())
+        return services.start_unit(self._interface, self._settings, self._claim_folder(), self._keeper)
 
     def _follow_controller(self) -> None:
         """Keeps the unit with its controller through restarts and moves, and ends it once that is gone for good."""

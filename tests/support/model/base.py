@@ -1,5 +1,6 @@
 """What the models share: choosing steps, asking the controller, restarts and checkpoints."""
 
+import copy
 import random
 from collections import Counter
 
@@ -117,6 +118,19 @@ class Model:
         same(self.ask(m.LoadSnapshot(snapshot, self.machine.extents(size))), None)
         self.seen["load"] += 1
 
+    def save_with_state(self):
+        """For a model that keeps all that it expects in `state`."""
+        self.checkpoint = self.save(), copy.deepcopy(self.state)
+
+    def load_with_state(self):
+        """Returns False if nothing has been saved."""
+        if not self.checkpoint:
+            return False
+        saved, state = self.checkpoint
+        self.load(saved)
+        self.state = copy.deepcopy(state)
+        return True
+
     def consumed_ids(self, partition, task):
         progress = self.machine.call(m.Progress(partition, task=task))
         if progress is None:
@@ -126,7 +140,7 @@ class Model:
 
 
 def repack(frozen):
-    """An snapshot whose cells lie end to end, as in a checkpoint, and the address and size that each had."""
+    """A snapshot whose cells lie end to end, as in a checkpoint, and the address and size that each had."""
     snapshot = msgspec.msgpack.decode(frozen.snapshot, type=Snapshot)
     ranges = []
     offset = 0

@@ -1,6 +1,5 @@
 """ShardedLoader's plans: ranks that take steps, prefetch, die, go back to a saved step, and change in number."""
 
-import copy
 from dataclasses import dataclass, field
 
 import transfer_queue as tq
@@ -302,13 +301,11 @@ class Loaders(Model):
 
     @step(1)
     def save_checkpoint(self):
-        self.checkpoint = self.save(), copy.deepcopy(self.state)
+        self.save_with_state()
 
     @step(1)
     def load_checkpoint(self):
-        if self.checkpoint:
-            self.load(self.checkpoint[0])
-            self.state = copy.deepcopy(self.checkpoint[1])
+        if self.load_with_state():
             self.start_job(self.state.sharding, self.random.choice([None, *self.state.positions]))
 
     def check(self):

@@ -4,7 +4,6 @@ This model does not say which rows a new batch has. It holds the controller to t
 same rows, no row is in two batches at once, and in the end every row has been handed out.
 """
 
-import copy
 from dataclasses import dataclass, field
 
 import transfer_queue as tq
@@ -205,13 +204,11 @@ class Ranks(Model):
 
     @step(1)
     def save_checkpoint(self):
-        self.checkpoint = self.save(), copy.deepcopy(self.state)
+        self.save_with_state()
 
     @step(1)
     def load_checkpoint(self):
-        if self.checkpoint:
-            self.load(self.checkpoint[0])
-            self.state = copy.deepcopy(self.checkpoint[1])
+        if self.load_with_state():
             for row, holder in self.state.rows.items():
                 if isinstance(holder, int):
                     self.give_back(row)

@@ -14,6 +14,7 @@ class Policy(Struct):
     ttl: float | None = None
     max_bytes: int | None = None
     clear_when_consumed_by: list[str] = []
+    replicas: int | None = None  # since version 3; None leaves it to the store's setting
 
 
 class PackedTable(Struct):

@@ -32,7 +32,7 @@ Folder = str | os.PathLike[str]
 Progress = Callable[[int, int], None]  # Is given the bytes done and the bytes in all, from any of several threads.
 
 FORMAT = "transfer_queue checkpoint"
-VERSION = 2
+VERSION = 3
 _OLDEST_VERSION = 1
 
 SUMMARY_FILE = "metadata.json"

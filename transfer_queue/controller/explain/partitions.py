@@ -107,7 +107,8 @@ def _bytes_by_unit(state: State, partition: Partition) -> dict[str, int]:
         scale = column.nbytes / max(1, sum(sizes.values()))  # so that a shared value counts once
         for extent_id, size in sizes.items():
             for unit_id in catalog.extents[extent_id].stored.units:
-                totals[catalog.units[unit_id].name] += round(size * scale)
+                if unit_id in catalog.units:  # an extent may still name a unit that has gone
+                    totals[catalog.units[unit_id].name] += round(size * scale)
     return totals
 
 

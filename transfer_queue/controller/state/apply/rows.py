@@ -192,7 +192,7 @@ def seal(state: State, change: m.Seal) -> None:
 def configure(state: State, change: m.Configure) -> None:
     name = change.partition
     sealed = state.policy(name).sealed
-    state.policies[name] = Policy(sealed, change.ttl, change.max_bytes, change.clear_when_consumed_by)
+    state.policies[name] = Policy(sealed, change.ttl, change.max_bytes, change.clear_when_consumed_by, change.replicas)
     if name in state.partitions:
         partition = state.partitions[name]
         clear_if_consumed(state, partition, partition.live_slots())

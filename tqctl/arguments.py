@@ -1,6 +1,6 @@
 """The arguments and options that several commands have, as types for their parameters."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,6 +9,7 @@ from transfer_queue.admin import recorded_deployment
 from transfer_queue.errors import TransferQueueError
 
 _COMPLETION_SECONDS = 1.0
+_MOST_UNITS = 4096
 
 
 def _complete_partition(context: typer.Context, incomplete: str) -> list[str]:
@@ -37,3 +38,11 @@ AllowPickle = Annotated[
     bool, typer.Option("--allow-pickle", help="Load pickled values, which runs code that their writer chose.")
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
+
+
+def parse_units(text: str) -> int | Literal["auto"]:
+    if text == "auto":
+        return "auto"
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_UNITS:
+        raise typer.BadParameter(f"the number of units must be auto, or from 1 to {_MOST_UNITS}, not {text!r}")
+    return int(text)

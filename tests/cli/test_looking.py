@@ -74,7 +74,7 @@ def test_why_names_rows_that_are_too_stale(store, client):
 
 
 def test_why_names_lost_rows_and_status_is_degraded(start_store):
-    store = start_store(num_data_storage_units=1)
+    store = start_store({"controller": {"unit_lost_after": 4}}, num_data_storage_units=1)
     put(["gone"], width=1 << 16)
     store.kill("unit-0")
     eventually(lambda: store.admin.status().lost_rows)

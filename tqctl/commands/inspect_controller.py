@@ -56,5 +56,7 @@ def _facts(status: ControllerStatus) -> dict[str, object]:
         "refused": status.refused,
         "memory": f"about {printer.size(status.memory)} of {printer.size(status.max_memory or 0)}",
         "journal": printer.size(status.journal_bytes),
+        "standby": status.standby or "none",
+        "term": status.term,
         "metrics": metrics,
     }

@@ -7,27 +7,34 @@ from typing import Annotated
 import typer
 
 from tqctl import target
-from tqctl.options import shared
+from tqctl.arguments import parse_units
 from tqctl.output import printer
 from transfer_queue.admin import Resized, drain_unit, scale_deployment
 
 
-def scale(count: Annotated[int, typer.Argument(metavar="N", min=1, max=4096, help="The number of units.")]) -> None:
-    """Add or remove units, while serving.
+def scale(count: Annotated[str, typer.Argument(metavar="N", help="The number of units, or auto.")]) -> None:
+    """Set the number of units, while serving.
 
-    New units go to the hosts that have fewest. The newest are removed, once their rows have moved to the others.
+    New units go to the hosts that have fewest. Others are removed once their rows have moved.
+    With auto, there are at least two, and one on each node that has a client.
     """
+    wanted = parse_units(count)
     location = target.find()
     with _progress_bar() as progress:
-        result = scale_deployment(location, count, progress, shared.ray.quiet)
+        result = scale_deployment(location, wanted, progress)
     printer.show(result, _view)
 
 
-def drain(unit: Annotated[str, typer.Argument(metavar="UNIT", help="As `tqctl status` names it.")]) -> None:
-    """Move a unit's rows to the others, then end it."""
+def drain(
+    unit: Annotated[str, typer.Argument(metavar="UNIT|HOST", help="As `tqctl status` names it.")],
+) -> None:
+    """Move the rows off a unit or a host, then end its units.
+
+    A node that is left with no unit gets none until the next `tqctl scale`.
+    """
     location = target.find()
     with _progress_bar() as progress:
-        result = drain_unit(location, unit, progress, shared.ray.quiet)
+        result = drain_unit(location, unit, progress)
     printer.show(result, _view)
 
 

@@ -26,6 +26,8 @@ def _view(status: Status) -> printer.Parts:
 
     controller = status.controller
     about = f"{controller.host}, pid {controller.pid}, up {printer.duration(controller.uptime)}"
+    if controller.standby:
+        about += f", standby on {controller.standby}"
     yield printer.facts([("controller", about), *health.warnings(status)])
 
     lines: list[list[object]] = []

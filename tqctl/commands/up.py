@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from tqctl.arguments import parse_units
 from tqctl.failures import Code, Failure
 from tqctl.options import shared
 from tqctl.output import printer
@@ -34,7 +35,7 @@ def up(
     settings: Annotated[
         list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings, such as metrics.enabled=true.")
     ] = None,
-    units: Annotated[int | None, typer.Option(min=1, metavar="N", help="Storage units; by default 2.")] = None,
+    units: Annotated[str | None, typer.Option(metavar="N", help="The number of units; by default auto.")] = None,
     config: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, metavar="FILE", help="Settings, as YAML.")
     ] = None,
@@ -48,7 +49,7 @@ def up(
     for pair in pairs:
         _check_pair(pair)
     if units is not None:
-        pairs.append(f"{_UNITS_SETTING}={units}")
+        pairs.append(f"{_UNITS_SETTING}={parse_units(units)}")
     asked = admin.read_settings(config, pairs, shared.name)
 
     with printer.progress("Starting"):

@@ -10,6 +10,7 @@ from transfer_queue.admin.errors import NameInUse
 from transfer_queue.admin.finding import ANSWER_SECONDS, Location, location_of, search_ray
 from transfer_queue.admin.ray_clusters import RayChoice, join_ray
 from transfer_queue.admin.records import records_locked, refuse_if_out_of_reach
+from transfer_queue.admin.resizing import present_target
 from transfer_queue.cluster import discovery, local
 from transfer_queue.cluster.discovery import Record
 from transfer_queue.config import Config, published, resolve
@@ -135,9 +136,9 @@ def _await_serving(record: Record, asked: Config, is_new: bool) -> Startup:
         status = admin.status()
         settings = admin.config()
         record.controller = admin.connection.controller  # It now has its guides.
-    storage = settings["backend"]["SimpleStorage"]
-    if storage["num_data_storage_units"] != "auto":  # Scaling changes the number, and leaves the settings as they were.
-        storage["num_data_storage_units"] = len(status.units) + len(status.missing_units)
+        target = present_target(admin)
+    if target is not None:  # Scaling changes the target, and leaves the settings as they were.
+        settings["backend"]["SimpleStorage"]["num_data_storage_units"] = target.count or "auto"
     return Startup(
         location=location,
         is_new=is_new,

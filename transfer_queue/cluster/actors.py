@@ -25,6 +25,7 @@ from transfer_queue.cluster import discovery, restart_question, services
 from transfer_queue.cluster.failover.follower import Follower
 from transfer_queue.cluster.failover.witness import RayWitness
 from transfer_queue.cluster.launch import Launch
+from transfer_queue.cluster.scaler import Scaler
 from transfer_queue.cluster.starter import Starter
 from transfer_queue.config import Config, packaged, resolve
 from transfer_queue.config.settings import DEFAULTS
@@ -243,7 +244,11 @@ class ControllerActor(_ServerActor):
             os.rename(self._succession.copy, self._folder)
 
     def _start(self) -> services.ControllerService:
-        return services.ControllerService(self._interface, self._config, self._claim_folder(), self._seat)
+        folder = self._claim_folder()
+        service = services.ControllerService(self._interface, self._config, folder, self._seat)
+        if self._seat is not None:  # A program that starts its own actors also keeps its own units.
+            service.companions.append(Scaler(service.admin, self._config, self._name, SimpleStorageUnit, folder.log))
+        return service
 
     def _watch_lifetime(self) -> None:
         while True:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from transfer_queue.config import Config, checked
 from transfer_queue.config.sizes import parse_bytes
 from transfer_queue.controller.seat import Seat
-from transfer_queue.net.listening import Interface, address_on
+from transfer_queue.net.listening import Interface, address_on, numeric
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.runtime.host_memory import host_memory
 from transfer_queue.runtime.state_folder import StateFolder, temporary_folder
@@ -33,7 +33,7 @@ def die(error: BaseException | None = None) -> NoReturn:
 def interface_for(config: Config, usual_host: str) -> Interface:
     """Works out where a server on this host listens. `usual_host` is its address unless `listen_on` is set."""
     settings = checked(config)
-    host = usual_host
+    host = numeric(usual_host)
     if settings.listen_on is not None:
         host = address_on(settings.listen_on)
     return Interface(host, settings.port_range())
@@ -113,19 +113,19 @@ class ControllerService:
         self.server.start(die)
         self.endpoint = self.server.endpoint
         self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")
-        self._companions: list[Any] = [Mover(self.admin.connection, state_folder.log, die)]
+        self.companions: list[Any] = [Mover(self.admin.connection, state_folder.log, die)]
 
         metrics = checked(config).metrics
         if metrics.enabled:
             from transfer_queue.cluster.metrics import MetricsEndpoint
 
             metrics_endpoint = MetricsEndpoint(self.admin, interface, metrics.port, state_folder, die)
-            self._companions.append(metrics_endpoint)
+            self.companions.append(metrics_endpoint)
             self.server.metrics_endpoint = metrics_endpoint.address
         gc.freeze()  # Collections are short if they skip the objects that starting has made.
 
     def stop(self) -> None:
-        for companion in self._companions:
+        for companion in self.companions:
             companion.stop()
         self.admin.close()
         self.server.stop()

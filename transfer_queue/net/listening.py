@@ -1,6 +1,7 @@
 """Where a server listens: on which of its host's addresses, and on which ports. Every TCP listener is opened here."""
 
 import errno
+import functools
 import ipaddress
 import random
 import socket
@@ -40,6 +41,15 @@ class Interface:
         return socket.create_server((self.host, port), family=family, backlog=BACKLOG)
 
 
+@functools.cache
+def numeric(host: str) -> str:
+    """Returns a host's IP address. Ray may know a node by its name, and clients compare addresses."""
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return socket.gethostbyname(host)
+
+
 def own_addresses() -> dict[str, str]:
     """Returns this host's IP addresses, each with the name of its network interface."""
     addresses = {}
@@ -62,4 +72,5 @@ def address_on(wanted: str) -> str:
     if not found:
         listed = ", ".join(f"{address} on {name}" for address, name in addresses.items())
         raise ConfigError(f"listen_on is {wanted!r}, but {socket.gethostname()} has only {listed}")
-    return found[0]
+    # A network as wide as 0.0.0.0/0 also holds the loopback address, which no other host can reach.
+    return min(found, key=lambda address: ipaddress.ip_address(address).is_loopback)

@@ -452,7 +452,7 @@ class ScalerReport(Part):
     """How far the scaler has come with a target."""
 
     serial: int = 0
-    is_met: bool = False
+    state: Literal["working", "met", "stuck"] = "working"
     failures: list[Error] = []
     node_of_unit: dict[str, str] = {}
 

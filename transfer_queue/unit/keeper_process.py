@@ -18,7 +18,7 @@ import time
 
 RETIRE = b"r"
 # These two limits add up to how long the memory of a deployment that has ended may stay.
-PATIENCE_SECONDS = 40.0
+PATIENCE_SECONDS = 36.0
 _ASKING_SECONDS = 8.0
 _QUESTIONS = 4  # how many are asked in that time, at most
 

@@ -95,6 +95,10 @@ def end(cluster: Cluster) -> None:
         time.sleep(_END_POLL_SECONDS)
         members = processes.members_of(cluster.ours)
 
+    # If Ray had died, nobody has told the units' keepers, which would wait a while for a restart.
+    for keeper in processes.keepers_on(cluster.address):
+        with contextlib.suppress(psutil.Error):
+            keeper.kill()
     with contextlib.suppress(ChildProcessError):  # It is our child only if this very process started it.
         os.waitpid(cluster.ours.pid, os.WNOHANG)
     # Otherwise the next `ray.init()` would try to join the dead cluster.

@@ -67,6 +67,17 @@ def members_of(ours: LocalRay) -> list[psutil.Process]:
     return members
 
 
+def keepers_on(address: str) -> list[psutil.Process]:
+    """Returns the keepers of this host's units on the Ray at this address, which is a word of their command lines."""
+    keepers = []
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        is_keeper = any(word.endswith("keeper_process.py") for word in words)
+        if is_keeper and address in words and not has_another_network(process.pid):
+            keepers.append(process)
+    return keepers
+
+
 def wake(ours: LocalRay) -> bool:
     """Resumes any of its processes that are stopped. Returns False if the Ray has died, even in part."""
     names = set()

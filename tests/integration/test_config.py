@@ -247,7 +247,7 @@ def test_any_other_difference_warns_once_and_changes_nothing(start_store):
     with pytest.warns(UserWarning, match="polling_mode is True, not False.*replicas is 'auto', not 3") as caught:
         config = tq.init(conf)
     assert len(caught) == 1
-    assert config.controller.polling_mode and config.backend.SimpleStorage.replicas == 1
+    assert config.controller.polling_mode and config.backend.SimpleStorage.replicas == "auto"
 
 
 def test_the_effective_config_pickles_can_be_given_again_and_prints_no_token(store, no_warnings):

@@ -179,7 +179,6 @@ def test_pages_that_cannot_be_given_back_are_still_counted(testnet, tmp_path):
         assert (space.used, space.resident) == (0, 4 * MIB)
 
 
-@pytest.mark.xfail(strict=True, reason="moves still pass through the controller's process")
 def test_a_drain_passes_no_bytes_through_the_controller(start_store):
     store = start_store({"client": {"placement": "spread"}})
     store.client.put(numbered(0, 1, 200 * MIB), partition_id="p")

@@ -140,7 +140,7 @@ def test_a_unit_survives_mutated_requests_from_a_holder_of_the_token(start_store
 
 def test_mutated_requests_and_checkpoint_indexes_never_corrupt_the_controller():
     rng, served = random.Random(0), 0
-    for _ in range(60):
+    for _ in range(72):
         machine = Machine(samplers={"g": tq.GRPOGroupNSampler(2, "v"), "b": tq.TokenBudgetSampler("x", 9)})
         machine.put("p", 4, keys=list("abcd"), tags=[{"v": 1}] * 4)
         machine.take("p", 1, lease=True)
@@ -150,13 +150,12 @@ def test_mutated_requests_and_checkpoint_indexes_never_corrupt_the_controller():
         targets = [rows, m.Selection("p", ["a"]), m.Selection("q")]
         snapshot = machine.call(m.HoldSnapshot(1), m.HeldSnapshot).snapshot
         for _ in range(120):
-            move = m.Move(bytes(8), (8).to_bytes(8, "little"), (0, 3))
             request = rng.choice([
                 machine.commit(rng.choice(targets), 1, {"x": [9]}, [{"v": 2}]),
                 m.Take("p", rng.choice("tgb"), ["x"], 2, where={"v": {">": 0}}, lease=True), m.Settle(5, "failed"),
                 m.Locate([rows]), m.Clear([rows], {"v": 2}), m.Configure("p", 9.0, 99, ["t"]),
                 m.Reset("p", None),
-                m.Moved(move, machine.extents(8)), m.LoadSnapshot(snapshot, machine.extents(32)),
+                m.LoadSnapshot(snapshot, machine.extents(32)),
                 m.Inspect("partition", "p"),
                 m.OpenPlan(sharding, 1, (plan, 1)), m.TakeStep("s", plan, 1, 1), m.AwaitSpace([rows], 8),
                 m.Inspect("why"),

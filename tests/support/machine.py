@@ -30,6 +30,7 @@ class Machine:
             State(DeploymentState(1, Catalog(self.settings.replicas))), self.settings, LOG, self.now
         )
         self.seqs, self.serials, self.pushed, self.links = itertools.count(1), itertools.count(), {}, {}
+        self.heartbeat_replies = []  # each with its unit's token
         self.snapshot()
         self.client = self.connect()
         self.unit = self.add_unit("unit-0")
@@ -48,14 +49,18 @@ class Machine:
         self.controller.on_client_gone(client, False, self.now)
         self.collect()
 
-    def add_unit(self, name):
+    def add_unit(self, name, host="here"):
         """A unit of this name replaces any other, as after a restart."""
         if old := self.state.catalog.unit_named(name):
             self.controller.on_unit_gone(old.info.endpoint.token, self.now)
-        endpoint = Endpoint(name, "here", 1, 2, f"token-{next(self.serials)}", 1)
+        endpoint = Endpoint(name, host, 1, 2, f"token-{next(self.serials)}", 1)
         self.controller.on_heartbeat(m.Heartbeat(m.UnitInfo(endpoint, 1 << 40, 0.75, None, False)), self.now)
         self.collect()
         return self.state.catalog.unit_named(name).unit_id
+
+    def heartbeat(self, unit_id, **report):
+        self.controller.on_heartbeat(m.Heartbeat(self.state.catalog.units[unit_id].info, **report), self.now)
+        self.collect()
 
     def send(self, request, client=None, seq=None, timeout=10.0, notices=()):
         client = client or self.client
@@ -81,6 +86,7 @@ class Machine:
         outputs = self.controller.outputs
         self.controller.outputs = Outputs()
         self.journal += map(encode, outputs.entries)
+        self.heartbeat_replies += outputs.heartbeat_replies
         for client, payload in outputs.pushes:
             if client is None:
                 continue

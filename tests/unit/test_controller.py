@@ -374,6 +374,7 @@ def test_the_end_of_a_large_cell_is_not_compacted():
     _, small = machine.put("p", 2, length=[(40 << 20) + 8, 1 << 20])
     machine.put("q", 2, length=[8, 1 << 20])
     clear(machine, "p", [small]), clear(machine, "q", [3])
-    machine.call(m.NextMove())
     machine.advance(2.9)
-    assert machine.later(machine.last_seq, m.Move).sizes == np.int64(8).tobytes()
+    machine.heartbeat(machine.unit)
+    machine.advance(0.1)
+    assert [order.size for _, reply in machine.heartbeat_replies for order in reply.orders.values()] == [8]

@@ -295,9 +295,13 @@ class AsyncTransferQueueClient:
         max_bytes: int | None = None,
         clear_when_consumed_by: Sequence[str] | None = None,
         *,
+        replicas: int | None = None,
         timeout: float | None = None,
     ) -> Op[None]:
-        """Replaces the partition's settings: a lifetime for rows, a limit that makes puts wait, automatic clearing."""
+        """Replaces the partition's settings: a lifetime for rows, a limit that makes puts wait, automatic clearing.
+
+        With `replicas=1`, later puts into the partition make only one copy, whatever the store's own setting is.
+        """
         request = m.Configure(as_name(partition_id, "partition_id"))
         if ttl is not None:
             if not (isinstance(ttl, int | float) and ttl > 0):
@@ -305,6 +309,10 @@ class AsyncTransferQueueClient:
             request.ttl = float(ttl)
         if max_bytes is not None:
             request.max_bytes = as_limit(1, "max_bytes", max_bytes)
+        if replicas is not None:
+            if replicas != 1:
+                raise InvalidRequest(f"a partition's replicas must be 1, or None for the store's own, not {replicas!r}")
+            request.replicas = 1
         request.clear_when_consumed_by = as_names(clear_when_consumed_by or [], "task")
         yield from self.connection.call(request, None, timeout)
 

@@ -15,7 +15,7 @@ from transfer_queue.net.pools import Disconnected
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint, ZMQServerInfo
 
-_CLIENT_KEYS = set(ClientSettings.__struct_fields__) - {"replicas"}
+_CLIENT_KEYS = set(ClientSettings.__struct_fields__)
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.drivers.steps import Backoff, Marker, MergeablePut, Op
 from transfer_queue.client.row_set import RowSet
 from transfer_queue.client.session import Session
-from transfer_queue.client.write_extents import NoRoom, Staging, write_extents
+from transfer_queue.client.write_extents import NoRoom, Staging, add_missing_copies, write_extents
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.column import Column
 from transfer_queue.errors import Aborted, CapacityError, ExtentsDropped, InvalidRequest, UnitUnavailable
@@ -49,11 +49,13 @@ def put(session: Session, rows: RowSet, batch: Batch, deadline: Deadline, wait: 
                 written: list[m.Written] = yield from session.call(commit, list[m.Written], deadline)
             break
         except ExtentsDropped as error:
-            # A unit was lost, or another put needed the memory while this commit was waiting for a limit.
+            # A unit was lost, a host has joined, or another put needed the memory while this commit was waiting.
             if not (yield from tries.pause()):
                 raise UnitUnavailable(f"a put into {rows.selections[0].partition!r} failed: {error}") from error
         if wait:  # Writing again before the commit would be let in would only take that memory back.
             yield from session.call(m.AwaitAdmission(commit), None, tries.deadline)
+    if written and written[0].reading_hosts:
+        session.note_reading_hosts(rows.selections[0].partition, written[0].reading_hosts)
     session.record_time("put", started)
     return written
 
@@ -93,8 +95,27 @@ def put_batches(session: Session, partition: str, batches: Iterable[Batch], dead
         if outlines:
             commit = m.Commit([_describe_outlines(partition, outlines)], staging.extents)
             deadline.renew()
-            yield from session.call(commit, list[m.Written], deadline)
+            yield from _commit_once_written(session, staging, commit, deadline)
     return amount
+
+
+def _commit_once_written(session: Session, staging: Staging, commit: m.Commit, deadline: Deadline) -> Op[None]:
+    """Commits extents whose bytes this process no longer has. Hosts may have come or gone since they were written."""
+    partitions = [put.rows.partition for put in commit.puts]
+    tries = Backoff(deadline)
+    while True:
+        try:
+            yield from session.call(commit, list[m.Written], deadline)
+            return
+        except ExtentsDropped:
+            if not (yield from tries.pause()):
+                raise
+            units_before = [extent.units for extent in staging.extents]
+            with contextlib.suppress(NoRoom):
+                add_missing_copies(session, staging, partitions, deadline)
+            has_changed = units_before != [extent.units for extent in staging.extents]
+            if not has_changed or not all(extent.units for extent in staging.extents):
+                raise
 
 
 def _check_row_count(rows: int) -> None:
@@ -161,8 +182,9 @@ def _write(
     if not session.is_up:  # The controller might not accept extents that were written while there was no link.
         yield from session.await_link(deadline)
     tries = Backoff(deadline)
+    partitions = [selection.partition for selection in rows.selections]
     with contextlib.suppress(NoRoom):
-        write_extents(session, staging, parts, {}, deadline)
+        write_extents(session, staging, parts, partitions, {}, deadline)
         return
 
     size = sum(map(len, parts))
@@ -170,17 +192,21 @@ def _write(
         raise CapacityError(f"no unit has room for {size:,} bytes")
     already_written = sum(extent.size for extent in staging.extents)
     request = m.AwaitSpace(rows.selections, size, already_written=already_written)
+    silent_unit = None
     while (yield from tries.pause()):
         request.ticket = session.new_number()
         try:
             limits: dict[int, int] = yield from session.call(request, dict[int, int], tries.deadline)
             deadline.renew()
-            with contextlib.suppress(NoRoom):
-                write_extents(session, staging, parts, limits, deadline)
-                return
+            write_extents(session, staging, parts, partitions, limits, deadline)
+            return
+        except NoRoom as refusal:
+            silent_unit = refusal.silent_unit
         finally:
             session.notify(m.ReturnTicket(request.ticket))
         request.again = True
+    if silent_unit is not None:
+        raise UnitUnavailable(f"a put into {partitions[0]!r} needs a copy on {silent_unit!r}, which does not answer")
     raise CapacityError(f"no unit has room for {size:,} bytes of {rows.selections[0].partition!r}")
 
 

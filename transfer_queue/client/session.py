@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
 from transfer_queue.client.answers import body_decoder
@@ -53,9 +53,11 @@ CLOSED_MESSAGE = "the client is closed; call tq.init() again"
 # An `Abort` undoes these requests even after they have been served.
 _UNDOABLE = (m.Take, m.TakeStep)
 # These change the store for good. If one has been sent and no answer comes, the caller gets OutcomeUnknown.
-_CHANGES = (m.Commit, m.Settle, m.Clear, m.ClearPartition, m.Reset, m.Seal, m.Configure, m.LoadSnapshot, m.Moved)
+_CHANGES = (m.Commit, m.Settle, m.Clear, m.ClearPartition, m.Reset, m.Seal, m.Configure, m.LoadSnapshot)
 
 _MOST_TIMINGS = 256
+_MOST_PARTITIONS_REMEMBERED = 1024
+_ONE_COPY = m.Wanted()
 _JUST_AFTER = 0.001  # Seconds.
 # A unit that the controller no longer hears from still gets this long to answer a request.
 _SILENT_UNIT_SECONDS = 0.5
@@ -119,6 +121,9 @@ class Session:
         self.roster: dict[int, m.UnitEntry] = {}
         # The units that take new extents: those on this host, and the others. One assignment replaces both lists.
         self.writable_units: tuple[list[m.UnitEntry], list[m.UnitEntry]] = ([], [])
+        self._wanted = _ONE_COPY
+        self._single_copy: frozenset[str] = frozenset()
+        self._reading_host: dict[str | None, str] = {}  # By partition. None has the latest, for any other partition.
         self.write_numbers = itertools.count()  # With `placement: spread`, each write starts at the next unit.
         self.stagings: dict[int, weakref.ref[HasExtents]] = {}  # The writes that are not yet committed.
         self._unit_clients: dict[int, UnitClient] = {}
@@ -336,6 +341,27 @@ class Session:
         """Whether the unit is on this process's host."""
         return unit.endpoint.host == self.host or unit.endpoint.host in self._own_addresses
 
+    def wanted_for(self, partitions: Sequence[str]) -> m.Wanted:
+        """The copies that a put into these partitions must make. A load names none."""
+        if self._single_copy and partitions and self._single_copy.issuperset(partitions):
+            return _ONE_COPY
+        return self._wanted
+
+    def reading_host(self, partitions: Sequence[str]) -> str | None:
+        """Another host than this one that is likely to read a put into these partitions."""
+        if not partitions:
+            return None
+        return self._reading_host.get(partitions[0]) or self._reading_host.get(None)
+
+    def note_reading_hosts(self, partition: str, hosts: Sequence[str]) -> None:
+        if len(self._reading_host) > _MOST_PARTITIONS_REMEMBERED:
+            self._reading_host = {}
+        for host in hosts:
+            if host != self.host:
+                self._reading_host[partition] = host
+                self._reading_host[None] = host
+                return
+
     def unit_client(self, unit: m.UnitEntry) -> "UnitClient":
         unit_client = self._unit_clients.get(unit.unit_id)
         if unit_client is None:
@@ -361,12 +387,25 @@ class Session:
 
         return check
 
+    def copy_check(self, unit: m.UnitEntry, source: m.UnitEntry, deadline: Deadline) -> Check:
+        """As `unit_check`, for a request that one unit copy from another."""
+        check_unit = self.unit_check(unit, deadline)
+        check_source = self.unit_check(source, deadline)
+
+        def check() -> None:
+            check_unit()
+            check_source()
+
+        return check
+
     def _adopt_roster(self, roster: m.Roster) -> None:
         self.roster = {unit.unit_id: unit for unit in roster.units}
         writable = [unit for unit in roster.units if unit.alive and not unit.draining]
         near = [unit for unit in writable if self.is_near(unit)]
         far = [unit for unit in writable if not self.is_near(unit)]
         self.writable_units = (near, far)
+        self._wanted = roster.wanted
+        self._single_copy = roster.single_copy
         self._close_departed_units()
 
     def _close_departed_units(self) -> None:

@@ -21,6 +21,7 @@ from transfer_queue.client.answers import read_unit_answer
 from transfer_queue.client.local_arena import LocalArena
 from transfer_queue.client.ranges import Ranges, scatter
 from transfer_queue.client.unit_frames import as_frames, exchange, read_frames
+from transfer_queue.net.copy_streams import dial_for_copies
 from transfer_queue.net.dealers import Dealer, open_dealer
 from transfer_queue.net.pools import Disconnected, NotListening, Pool
 from transfer_queue.net.stream import Check, Stream, dial
@@ -34,6 +35,7 @@ from transfer_queue.runtime.fork import close_after_fork
 
 T = TypeVar("T")
 C = TypeVar("C", Stream, Dealer)
+Errand = Callable[[], None]
 
 _POOL_SIZE = 8
 _FAULT_AROUND_BYTES = 64 << 10  # Linux maps this much of a shared file at each read fault.
@@ -63,6 +65,7 @@ class UnitClient:
         self._patience = _LEAST_PATIENCE
         self._local_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check, on_this_host=True))
         self._tcp_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial(endpoint, check))
+        self._copy_streams = Pool(_POOL_SIZE, endpoint, lambda check: dial_for_copies(endpoint, check))
         self._dealers = Pool(_POOL_SIZE, endpoint, lambda _: open_dealer(endpoint))
         close_after_fork.add(self)
 
@@ -74,6 +77,7 @@ class UnitClient:
             arena.unmap()
         self._local_streams.close()
         self._tcp_streams.close()
+        self._copy_streams.close()
         self._dealers.close()
 
     def arena(self, check: Check) -> LocalArena | None:
@@ -85,13 +89,18 @@ class UnitClient:
                 self._may_be_local = False
         return self._arena
 
-    def write(self, extent_key: int, parts: list[Buffer], size: int, limit: int, check: Check) -> bool:
-        """Stores the parts as one extent of this size. Returns False if the unit is full."""
+    def write(
+        self, extent_key: int, parts: list[Buffer], size: int, limit: int, check: Check, meanwhile: Errand | None = None
+    ) -> bool:
+        """Stores the parts as one extent of this size. Returns False if the unit is full.
+
+        It may call `meanwhile`, any number of times, while a request is on its way.
+        """
         if size <= INLINE_BYTES:
             data = bytearray(size)
             join_into(memoryview(data), parts)
             request = m.WriteInline(extent_key, data, limit)  # type: ignore[arg-type]
-            return bool(self._ask_inline(request, bool, check))
+            return bool(self._ask_inline(request, bool, check, meanwhile))
 
         arena = self.arena(check)
         if arena is None or not arena.can_lock:
@@ -133,21 +142,37 @@ class UnitClient:
             copy(buffer, memoryview(data))
         return True
 
+    def copy(self, request: m.CopyExtents, check: Check) -> m.Copied:
+        """Has the unit copy extents from another."""
+        payload = encode(request)
+        answer = self._over_tcp(self._copy_streams, lambda stream, check: stream.ask(payload, check), check)
+        copied: m.Copied = read_unit_answer(answer, m.Copied)
+        return copied
+
     def ask(self, request: m.Message, reply_type: Any, check: Check) -> Any:
         """Sends a request that has no frames over ZMQ, and returns the reply."""
         return self._over_tcp(self._dealers, functools.partial(exchange, request, [], reply_type), check)
 
-    def _ask_inline(self, request: m.WriteInline | m.ReadInline, reply_type: Any, check: Check) -> Any:
+    def _ask_inline(
+        self, request: m.WriteInline | m.ReadInline, reply_type: Any, check: Check, meanwhile: Errand | None = None
+    ) -> Any:
         if self._zmq_only:
             return self.ask(request, reply_type, check)
         payload = encode(request)
+
+        def ask(stream: Stream, check: Check) -> bytes:
+            stream.send(payload, check)
+            if meanwhile is not None:
+                meanwhile()
+            return stream.receive(check)
+
         if self._may_be_local:
             try:
-                answer = self._on_this_host(lambda stream: stream.ask(payload, check), check)
+                answer = self._on_this_host(lambda stream: ask(stream, check), check)
                 return read_unit_answer(answer, reply_type)
             except NotListening:
                 self._may_be_local = False
-        answer = self._over_tcp(self._tcp_streams, lambda stream, check: stream.ask(payload, check), check)
+        answer = self._over_tcp(self._tcp_streams, ask, check)
         return read_unit_answer(answer, reply_type)
 
     def _while_pinned(
@@ -216,6 +241,7 @@ class UnitClient:
                 return result
             # Whatever broke this socket has probably broken the idle ones too.
             self._tcp_streams.close_idle()
+            self._copy_streams.close_idle()
             self._dealers.close_idle()
             started = time.monotonic()
 

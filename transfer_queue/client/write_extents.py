@@ -1,21 +1,17 @@
-"""Cuts bytes into extents, and places each extent's copies on units. Puts, moves and loads all write this way."""
+"""Cuts bytes into extents, and chooses the units for each extent's copies. Puts and loads both write this way."""
 
-import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
 from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.place_copies import CopyPlacer
+from transfer_queue.client.place_copies import NoRoom as NoRoom
 from transfer_queue.client.read_extents import thread_count
 from transfer_queue.client.session import Session
-from transfer_queue.net.pools import Disconnected
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.limits import EXTENT_BYTES, MAX_COUNT
 from transfer_queue.runtime.buffers import Buffer
 from transfer_queue.runtime.workers import run_each
-
-
-class NoRoom(Exception):
-    """The units did not take all the copies of an extent."""
 
 
 class Staging:
@@ -50,7 +46,12 @@ class Staging:
 
 
 def write_extents(
-    session: Session, staging: Staging, parts: Sequence[Buffer], limits: Mapping[int, int], deadline: Deadline
+    session: Session,
+    staging: Staging,
+    parts: Sequence[Buffer],
+    partitions: Sequence[str],
+    limits: Mapping[int, int],
+    deadline: Deadline,
 ) -> None:
     """Stores the parts, end to end, as further extents of the staging. If it raises NoRoom, it has added none.
 
@@ -61,23 +62,20 @@ def write_extents(
     extents = [m.StoredExtent(session.new_extent_key(), size, units=()) for _, size in contents]
     staging.extents = staging.extents + extents  # This is a new list, since the lifeline's thread may be reading it.
 
-    preferred, others = session.writable_units
     if session.settings.placement == "spread":
-        preferred = preferred + others
-        others = []
         start = session.client + next(session.write_numbers)
     else:
         # A process that always starts at the same unit keeps to pages that it has mapped already.
         start = session.client + first
 
     def place(index: int) -> None:
-        candidates = _rotated(preferred, start + index) + _rotated(others, start + index)
         its_parts, _ = contents[index]
-        _place_copies(session, extents[index], its_parts, candidates, limits, deadline)
+        candidates = _candidates(session, partitions, limits, start + index)
+        CopyPlacer(session, extents[index], its_parts, limits, deadline).place(candidates, partitions)
 
     threads = 1
     if len(extents) > 1:
-        threads = thread_count(session, preferred or others)
+        threads = _thread_count(session, partitions)
     try:
         run_each(place, range(len(extents)), threads)
     except NoRoom:
@@ -86,8 +84,46 @@ def write_extents(
 
 
 def write_above_high_water(session: Session, staging: Staging, parts: Sequence[Buffer], deadline: Deadline) -> None:
-    """As `write_extents`, but it may fill the units completely. A move or a load may use the room that puts leave."""
-    write_extents(session, staging, parts, dict.fromkeys(session.roster, MAX_COUNT), deadline)
+    """As `write_extents`, but it may fill the units completely. A load may use the room that puts leave."""
+    write_extents(session, staging, parts, (), dict.fromkeys(session.roster, MAX_COUNT), deadline)
+
+
+def add_missing_copies(session: Session, staging: Staging, partitions: Sequence[str], deadline: Deadline) -> None:
+    """For a put that can't be written again, after units have come or gone. The units copy what is missing."""
+    limits = dict.fromkeys(session.roster, MAX_COUNT)
+    for index, extent in enumerate(staging.extents):
+        extent.units = tuple(unit_id for unit_id in extent.units if unit_id in session.roster)
+        candidates = _candidates(session, partitions, {}, index)
+        CopyPlacer(session, extent, None, limits, deadline).place(candidates, partitions)
+
+
+def _candidates(session: Session, partitions: Sequence[str], limits: Mapping[int, int], turn: int) -> list[m.UnitEntry]:
+    """The units to try for one extent: this host's, then those of a host that will read it, and then the others."""
+    near, far = session.writable_units
+    if session.settings.placement == "spread":
+        return _rotated(near + far, turn)
+    if not far:
+        return _rotated(near, turn)
+    if limits and session.wanted_for(partitions).copies > 1:
+        # Room is short, and a ticket lists the roomiest units first. Filling the others could leave one host alone.
+        by_id = {unit.unit_id: unit for unit in far}
+        return _rotated(near, turn) + [by_id[unit_id] for unit_id in limits if unit_id in by_id]
+    return _rotated(near, turn) + _host_first(far, session.reading_host(partitions), turn)
+
+
+def _host_first(units: list[m.UnitEntry], host: str | None, turn: int) -> list[m.UnitEntry]:
+    on_host = [unit for unit in units if unit.endpoint.host == host]
+    others = [unit for unit in units if unit.endpoint.host != host]
+    return _rotated(on_host, turn) + _rotated(others, turn)
+
+
+def _thread_count(session: Session, partitions: Sequence[str]) -> int:
+    """Each thread takes one extent through all its copies, so the network is busy while the next ones are written."""
+    near, far = session.writable_units
+    stays_on_host = session.settings.placement != "spread" and session.wanted_for(partitions).hosts == 1
+    if near and stays_on_host:
+        return thread_count(session, near)
+    return thread_count(session, near + far)
 
 
 def _split_into_extents(parts: Sequence[Buffer]) -> Iterator[tuple[list[Buffer], int]]:
@@ -115,63 +151,3 @@ def _rotated(units: list[m.UnitEntry], turns: int) -> list[m.UnitEntry]:
         return units
     first = turns % len(units)
     return units[first:] + units[:first]
-
-
-def _place_copies(
-    session: Session,
-    extent: m.StoredExtent,
-    parts: list[Buffer],
-    candidates: list[m.UnitEntry],
-    limits: Mapping[int, int],
-    deadline: Deadline,
-) -> None:
-    """Tries the candidates in order until the extent has all its copies, each on another host if that can be."""
-    replicas = session.settings.replicas
-    hosts_with_copy: set[str] = set()
-    full_hosts: set[str] = set()
-    while candidates and len(extent.units) < replicas:
-        unit = _pop_candidate(candidates, hosts_with_copy)
-        host = unit.endpoint.host
-        if host in hosts_with_copy and full_hosts - hosts_with_copy:
-            raise NoRoom  # This copy belongs on a host that is full, so the put waits for room there.
-        try:
-            was_taken = _write_copy(session, unit, extent, parts, limits.get(unit.unit_id, 0), deadline)
-        except Disconnected:
-            continue  # Another unit will do.
-        if was_taken:
-            hosts_with_copy.add(host)
-        else:
-            full_hosts.add(host)
-
-    # If copies are missing only because too few units are alive, one copy has to do. The controller restores the rest.
-    lacks_copies = len(extent.units) < replicas
-    if not extent.units or (lacks_copies and full_hosts):
-        raise NoRoom
-
-
-def _pop_candidate(candidates: list[m.UnitEntry], hosts_with_copy: set[str]) -> m.UnitEntry:
-    """Removes and returns the first unit on a host that has no copy yet, or else the very first."""
-    for position, unit in enumerate(candidates):
-        if unit.endpoint.host not in hosts_with_copy:
-            return candidates.pop(position)
-    return candidates.pop(0)
-
-
-def _write_copy(
-    session: Session, unit: m.UnitEntry, extent: m.StoredExtent, parts: list[Buffer], limit: int, deadline: Deadline
-) -> bool:
-    """Writes one copy, and adds the unit to `extent.units`. Returns False if the unit is full."""
-    earlier_units = extent.units
-    extent.units = (*earlier_units, unit.unit_id)  # This comes first, so that an interrupted write is abandoned too.
-    started = time.monotonic()
-    check = session.unit_check(unit, deadline)
-    try:
-        was_taken = session.unit_client(unit).write(extent.extent_key, parts, extent.size, limit, check)
-    except Disconnected:
-        extent.units = earlier_units
-        raise
-    if was_taken:
-        deadline.excuse(started)
-    else:
-        extent.units = earlier_units
-    return was_taken

@@ -98,22 +98,21 @@ def check_port(state_folder: StateFolder, interface: Interface) -> None:
 
 
 class ControllerService:
-    """The controller's server, with the mover and the metrics endpoint that run beside it."""
+    """The controller's server, with the metrics endpoint that runs beside it."""
 
     def __init__(
         self, interface: Interface, config: Config, state_folder: StateFolder, seat: Seat | None = None
     ) -> None:
         # A unit's process imports this module too, and has no use for these.
         from transfer_queue.client.admin import Admin
-        from transfer_queue.client.mover import Mover
         from transfer_queue.controller.server import ControllerServer
         from transfer_queue.controller.settings import ControllerSettings
 
         self.server = ControllerServer(interface, ControllerSettings.of(config, host_memory()), state_folder, seat)
         self.server.start(die)
         self.endpoint = self.server.endpoint
-        self.admin = Admin(self.endpoint, "the controller's own client", placement="spread")
-        self.companions: list[Any] = [Mover(self.admin.connection, state_folder.log, die)]
+        self.admin = Admin(self.endpoint, "the controller's own client")
+        self.companions: list[Any] = []
 
         metrics = checked(config).metrics
         if metrics.enabled:

@@ -21,6 +21,8 @@ Config = dict[str, Any]
 
 # The seconds that a client waits for a deployment before it has learnt that deployment's `client.timeout`.
 CONNECT_TIMEOUT = 60.0
+# Stands for `replicas: auto` where the controller keeps that setting as a number.
+AUTO = 0
 
 
 class Kind(enum.Enum):
@@ -148,11 +150,15 @@ class StorageGroup(Struct):
     ssd_offload: OffloadGroup = field(default_factory=OffloadGroup)
 
     @property
+    def replicas_as_number(self) -> int:
+        if self.replicas == "auto":
+            return AUTO
+        return self.replicas
+
+    @property
     def least_copies(self) -> int:
         """How many copies each extent has even on one host, and so how few units there may be."""
-        if self.replicas == "auto":
-            return 1
-        return self.replicas
+        return max(1, self.replicas_as_number)
 
     @property
     def starting_units(self) -> int:
@@ -265,12 +271,9 @@ def checked(config: Mapping[str, Any]) -> Settings:
 class ClientSettings(ClientGroup, kw_only=True):
     """What one client works with: its deployment's `client.*` settings, with its own overrides on top."""
 
-    replicas: int  # The deployment decides this, and a client can't override it.
-
     @classmethod
     def of(cls, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> "ClientSettings":
-        replicas = checked(config).backend.storage.least_copies
         try:
-            return msgspec.convert({**config["client"], **overrides, "replicas": replicas}, cls)
+            return msgspec.convert({**config["client"], **overrides}, cls)
         except msgspec.ValidationError as error:
             raise ConfigError(str(error).replace("$.", "client.")) from None

@@ -21,7 +21,9 @@ from transfer_queue.controller.handlers.loader_steps import LoaderSteps
 from transfer_queue.controller.handlers.lookup import Lookups
 from transfer_queue.controller.handlers.membership import Membership
 from transfer_queue.controller.handlers.moves import Moves
+from transfer_queue.controller.handlers.placement import Placement
 from transfer_queue.controller.handlers.progress import ProgressReports
+from transfer_queue.controller.handlers.repairs import Repairs
 from transfer_queue.controller.handlers.samplers import Samplers
 from transfer_queue.controller.handlers.scaling import Scaling
 from transfer_queue.controller.handlers.take import Takes
@@ -44,6 +46,7 @@ class Routes:
         log: logging.Logger,
         say_goodbye: Callable[[], None],
     ) -> None:
+        self._state = state
         self.counters: Counter[str] = Counter()
         self.sessions = Sessions(state)
         self.units = Membership(state, settings, log.info)
@@ -52,7 +55,8 @@ class Routes:
         stalls = Stalls(state, self.sessions.describe)
         self.capacity = Capacity(state, settings, self.units, waiting, stalls)
 
-        commits = Commits(state, self.capacity, self.grants, self._samplers, self.counters)
+        self._placement = Placement(state, self.units)
+        commits = Commits(state, self.capacity, self._placement, self.grants, self._samplers, self.counters)
         self._lookups = Lookups(state, self.counters)
         self._clears = Clears(state, self._samplers, self.counters)
         progress = ProgressReports(state, settings.expected_rows)
@@ -60,11 +64,14 @@ class Routes:
         takes = Takes(state, chooser, self.grants, self._samplers, progress, stalls, settings.polling_mode)
         steps = LoaderSteps(state, chooser, self.grants)
         plans = LoaderPlans(state, steps)
-        self._moves = Moves(state, self.units, self.capacity.memory)
+        self._repairs = Repairs(state, self.units, self._placement, self.capacity.memory)
+        self._moves = Moves(state, self.units, self._placement, self.capacity.memory)
         checkpoints = Checkpoints(state, self.units, self._samplers, log)
         why = Why(state, waiting, stalls, self.sessions.describe)
         scaling = Scaling(state, self.units, self.sessions)
-        self.reporter = Reporter(state, settings, self.capacity, self.units, waiting, why, self.counters, scaling)
+        self.reporter = Reporter(
+            state, settings, self.capacity, self.units, self._placement, waiting, why, self.counters, scaling
+        )
 
         # These get only the request.
         self._handlers: dict[type, Callable[[Any], object]] = {
@@ -73,16 +80,14 @@ class Routes:
             m.AwaitUnits: self.units.await_units,
             m.Clear: self._clears.clear,
             m.ClearPartition: self._clears.clear_partition,
-            m.Configure: functools.partial(record, state),
-            m.Drain: self._moves.drain,
+            m.Configure: self._configure,
+            m.Drain: self._repairs.drain,
             m.GiveUpUnit: scaling.give_up,
             m.Inspect: self.reporter.inspect,
             m.KeysOf: self._lookups.keys_of,
             m.ListKeys: self._lookups.list_keys,
             m.ListPartitions: self._lookups.list_partitions,
             m.LoadSnapshot: checkpoints.load_snapshot,
-            m.Moved: self._moves.moved,
-            m.NextMove: self._moves.next_move,
             m.OpenPlan: plans.open,
             m.Ping: lambda request: None,
             m.Progress: progress.progress,
@@ -141,12 +146,21 @@ class Routes:
         self.grants.sweep_empty_receipts()
         self._samplers.announce_tags()
         self.capacity.keep_house()
+        self.units.review_policies()
+        self._placement.survey()
+        self._repairs.keep_house()
         self._moves.keep_house()
 
     # Requests that span two parts
 
+    def _configure(self, request: m.Configure) -> None:
+        record(self._state, request)
+        self.units.review_policies()
+
     def _locate(self, request: m.Locate, caller: Caller) -> m.Located:
         located = self._lookups.locate(request)
+        if located.extents and request.rows:
+            self._placement.note_reader(request.rows[0].partition, self.sessions.attached[caller.client].hello)
         if request.hold is not None:
             self.units.hold(caller.client, request.hold, (stored.extent_key for stored in located.extents.values()))
         return located

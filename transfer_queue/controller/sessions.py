@@ -124,7 +124,7 @@ class Sessions:
 
     def review(self, request: m.Request, client: int) -> None:
         """Refuses extents that are not the client's to commit, and notes the tasks that it uses."""
-        if isinstance(request, (m.Commit, m.Moved, m.LoadSnapshot)):
+        if isinstance(request, (m.Commit, m.LoadSnapshot)):
             for stored in request.extents:
                 if _writer_of(stored.extent_key) != client or self._is_orphan(stored.extent_key):
                     raise ExtentsDropped("the writer's connection was lost between the write and the commit")

@@ -83,7 +83,8 @@ class StoredExtent(Part, gc=False):
 
     extent_key: Count
     size: ExtentSize
-    units: tuple[int, ...]
+    units: tuple[int, ...]  # which may name some that have gone
+    single_for: str | None = None  # the partition that had opted out of a second copy when this was committed
 
 
 class Selection(Part):
@@ -123,6 +124,7 @@ class Written(Part):
     fields: dict[str, bytes | None]  # a byte per row that says whether it has the field; None if all do
     varying: dict[str, int]
     tags: list[Tag | None] | None
+    reading_hosts: tuple[str, ...] = ()  # where the partition's next second copies had best go
 
 
 class Amount(Part):
@@ -404,26 +406,6 @@ class LoadSnapshot(Message):
     extents: list[StoredExtent]
 
 
-class NextMove(Message):
-    """From the mover: waits until some cells should be copied elsewhere. Replies with `Move`."""
-
-
-class Move(Part):
-    """Cells to copy, end to end, into new extents. They belong to rows with ids in `span`."""
-
-    addresses: bytes
-    sizes: bytes
-    span: tuple[int, int]
-    extents: dict[int, StoredExtent] = {}
-
-
-class Moved(Message):
-    """From the mover: the cells of this move now lie in these extents too."""
-
-    move: Move
-    extents: list[StoredExtent]
-
-
 class AwaitUnits(Message):
     """Waits until these units serve, and at least one."""
 
@@ -529,8 +511,6 @@ Request = (
     | HoldSnapshot
     | LoadSnapshot
     | AwaitAdmission
-    | NextMove
-    | Moved
     | AwaitUnits
     | Drain
     | SetUnitTarget
@@ -572,10 +552,19 @@ class Hello(Message):
     addresses: list[Name] = []  # all of its host's, which tell its Ray node; an operator's client gives none
 
 
+class Wanted(Struct, array_like=True, frozen=True):
+    """How many copies an extent must have, and on how many different hosts."""
+
+    copies: int = 1
+    hosts: int = 1
+
+
 class Roster(Message):
-    """All the units. It is sent again whenever they change."""
+    """All the units. It is sent again whenever any of this changes."""
 
     units: list[UnitEntry]
+    wanted: Wanted = Wanted()  # of a put
+    single_copy: frozenset[str] = frozenset()  # the partitions that have opted out of that
 
 
 class Welcome(Message):
@@ -598,6 +587,55 @@ class Goodbye(Message):
     """From a client, or from the controller when the deployment ends."""
 
 
+# Copies from unit to unit. Extents are named by their keys.
+
+
+class CopyExtents(Message):
+    """Has a unit copy whole extents from another. Replies with `Copied`."""
+
+    source: Endpoint
+    sizes: dict[Count, ExtentSize]  # by extent key
+    limit: Count = 0  # how full the unit may then be; 0 for its open limit
+    spare: bool = False  # they are only for readers on its host, and may be dropped at any time
+
+
+class Copied(Part):
+    extent_keys: list[Count]  # those that the unit now holds
+    is_full: bool = False
+
+
+class Piece(Part):
+    """Ranges of one extent, which this unit holds."""
+
+    source: Endpoint
+    extent_key: Count
+    extent_size: ExtentSize
+    offsets: bytes
+    sizes: bytes
+
+
+class GatherExtent(Message):
+    """Has a unit make a new extent out of these pieces, end to end."""
+
+    extent_key: Count
+    size: ExtentSize
+    pieces: list[Piece]
+    limit: Count
+
+
+Order = CopyExtents | GatherExtent
+
+
+class OpenCopyStream(Message):
+    """After its empty reply, the stream carries only `CopyExtents` and `SendExtents`, and has a thread of its own."""
+
+
+class SendExtents(Message):
+    """The reply has no framing: a byte for each extent, 1 if the unit has it at this size, and then their bytes."""
+
+    sizes: dict[Count, ExtentSize]  # by extent key
+
+
 # Between a unit and the controller
 
 
@@ -613,6 +651,8 @@ class Heartbeat(Message):
     spill_room: int = 0  # how many more bytes its disk would take
     mapped: int = 0  # bytes that have been freed, and that readers still map
     has_obeyed: bool = True  # the last `HeartbeatReply`; the first heartbeat on a stream can't know that
+    copied: dict[int, list[Count]] = {}  # by the number of each order that has ended, the extents that it has made
+    new_spares: list[Count] = []
 
 
 class UnitLimits(Part):
@@ -627,6 +667,7 @@ class HeartbeatReply(Message):
     free: list[int] = []
     confirmed: list[int] = []
     start_over: bool = False  # the unit was given up for lost: it must drop everything and join again
+    orders: dict[int, Order] = {}  # by number
 
 
 # From a client to a unit

@@ -120,6 +120,10 @@ class ExtentStore:
         was_committed = allocation.is_readable and extent_key not in self.unconfirmed
         return allocation.is_whole or was_committed
 
+    def has_any_of(self, extent_key: int) -> bool:
+        """Whether the unit has a copy of this extent, even one that may not be whole."""
+        return extent_key in self._allocations
+
     def __len__(self) -> int:
         return len(self._allocations)
 

@@ -1,12 +1,14 @@
 """A unit's heartbeat: its one stream to the controller, on a thread of its own.
 
 The unit sends a `Heartbeat`, which says how full it is, and waits. The controller answers as soon as it has extents to
-free or new limits, and otherwise after half a second. The unit obeys the `HeartbeatReply` and sends the next heartbeat
+free or to copy, or new limits, and otherwise after half a second.
+The unit obeys the `HeartbeatReply` and sends the next heartbeat
 at once, which also confirms that it has obeyed. The other end is `controller/handlers/membership.py`.
 """
 
 import contextlib
 import itertools
+import math
 import threading
 import time
 
@@ -18,6 +20,7 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.values import encode
 from transfer_queue.runtime.threads import supervised
+from transfer_queue.unit.copier import Copier
 from transfer_queue.unit.extents import ExtentStore
 
 _DIAL_SECONDS = 5.0
@@ -28,7 +31,7 @@ _PAUSE_AFTER_STARTING_OVER = 0.2
 
 # A busy unit sends many heartbeats a second, but lists its unconfirmed extents only about as often as an idle one.
 _SECONDS_BETWEEN_LISTS = 0.4
-_MOST_UNCONFIRMED_LISTED = 100_000
+_MOST_UNCONFIRMED_LISTED = 10_000
 
 _decode_reply = msgspec.msgpack.Decoder(m.HeartbeatReply).decode
 
@@ -44,6 +47,7 @@ class HeartbeatSender:
         server: Server,
         info: m.UnitInfo,
         extents: ExtentStore,
+        copier: Copier,
         lock: threading.Lock,
     ) -> None:
         self.controller: Endpoint | None = None
@@ -51,6 +55,7 @@ class HeartbeatSender:
         self._server = server
         self._info = info
         self._extents = extents
+        self._copier = copier
         self._lock = lock
         self._stopped = threading.Event()
         self._starting = threading.Lock()
@@ -104,8 +109,12 @@ class HeartbeatSender:
         """Sends heartbeats and obeys their replies, until the stream fails or is no longer wanted."""
         next_list_at = 0.0
         has_obeyed = False
-        while self._is_wanted(controller):
+        while True:
             with self._lock:
+                if not self._is_wanted(controller):  # or it would take the reports that are meant for the next stream
+                    return
+                if not has_obeyed:  # The controller may not know of them, and would then never have them freed.
+                    self._extents.drop_spares(idle_since=math.inf)
                 heartbeat = self._describe_unit()
                 heartbeat.has_obeyed = has_obeyed
                 if time.monotonic() > next_list_at:
@@ -125,7 +134,9 @@ class HeartbeatSender:
 
     def _describe_unit(self) -> m.Heartbeat:
         arena = self._extents.arena
-        heartbeat = m.Heartbeat(self._info, used=arena.used, resident=arena.resident, refused=self._server.refused)
+        heartbeat = m.Heartbeat(self._info, resident=arena.resident, refused=self._server.refused, mapped=arena.mapped)
+        heartbeat.used = arena.used - self._extents.spare_bytes  # Spares make way for any put.
+        self._copier.report(heartbeat)
         spiller = self._extents.spiller
         if spiller:
             heartbeat.spilled = spiller.disk.used
@@ -137,6 +148,7 @@ class HeartbeatSender:
             self._extents.set_limits(reply.limits)
         self._extents.free(reply.free)
         self._extents.unconfirmed.difference_update(reply.confirmed)
+        self._copier.begin(reply.orders)
         if reply.start_over:
             self._server.log.warning("the controller had given this unit up; it starts again empty")
             self._extents.free_all()

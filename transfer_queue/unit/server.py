@@ -6,7 +6,8 @@ A request comes in by one of three sockets:
     a unix stream    the same, and the requests of a client on this host that copies in and out of the arena itself
     the ZMQ socket   extents of any size (`frames.py`), and the operator's requests
 
-A second thread keeps in touch with the controller (`heartbeat.py`). One lock guards the extents from the two.
+A second thread keeps in touch with the controller (`heartbeat.py`), and others copy extents between units
+(`copier.py`). One lock guards the extents from them all.
 The sockets and the token come from the keeper (`keeper.py`), so after a restart clients find the unit where it was.
 """
 
@@ -34,6 +35,7 @@ from transfer_queue.protocol.values import encode
 from transfer_queue.runtime.recycling import keep_heap_warm
 from transfer_queue.runtime.state_folder import StateFolder
 from transfer_queue.unit.arena import Allocation
+from transfer_queue.unit.copier import Copier
 from transfer_queue.unit.extents import ExtentStore, UnitSettings
 from transfer_queue.unit.frames import FrameTransfers, answer
 from transfer_queue.unit.heartbeat import HeartbeatSender
@@ -47,7 +49,7 @@ _zmq_requests = msgspec.msgpack.Decoder(
     m.WriteInline | m.ReadInline | m.WriteFrames | m.ReadFrames | m.Join | m.ReadLog | m.Ping
 )
 _stream_requests = msgspec.msgpack.Decoder(
-    m.WriteInline | m.ReadInline | m.Allocate | m.Pin | m.Unpin | m.MapArena | WhereIsController
+    m.WriteInline | m.ReadInline | m.Allocate | m.Pin | m.Unpin | m.MapArena | m.OpenCopyStream | WhereIsController
 )
 
 
@@ -85,6 +87,7 @@ class UnitServer(Server):
         super().__init__(token, listeners, MAX_UNIT_MESSAGE, state_folder.log)
         self._router = Router(self.keeper.listener("zmq", interface.listen), self, self._on_zmq_request)
         self._frames = FrameTransfers(self._router, self._extents, self._lock)
+        self._copier = Copier(self, self._extents, self._lock)
         self.keeper.start()
 
         host, tcp_port, *_ = tcp_listener.getsockname()
@@ -96,7 +99,7 @@ class UnitServer(Server):
             row_limit=settings.row_limit,
             spills=self._extents.spiller is not None,
         )
-        self._heartbeat = HeartbeatSender(self, info, self._extents, self._lock)
+        self._heartbeat = HeartbeatSender(self, info, self._extents, self._copier, self._lock)
         self.log.info("%r started, pid %d, with %d extents", self.endpoint, os.getpid(), len(self._extents))
 
         controller = state_folder.load(_CONTROLLER_FILE, Endpoint)
@@ -142,6 +145,10 @@ class UnitServer(Server):
             self.send(peer, self._respond(request))
         elif isinstance(request, WhereIsController):
             self.send(peer, answer(self._heartbeat.controller))
+        elif isinstance(request, m.OpenCopyStream):
+            with contextlib.suppress(OSError):  # With no descriptor to spare, the stream just ends.
+                self._copier.take_over(peer.socket.dup())
+            self.drop(peer)
         elif peer.socket.family == socket.AF_UNIX:
             self._on_arena_request(peer, request)
         else:

@@ -1,4 +1,4 @@
-"""Two copies over several units and hosts. The units here are dicts of bytes, which free what they are told to."""
+"""Copies over several units and hosts. The units here are dicts of bytes, which copy and free as they are told to."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,7 @@ import msgspec
 import transfer_queue as tq
 from support.machine import PARKED, Machine
 from support.model.base import Model, by_id, repack, same, step
+from transfer_queue.config.settings import AUTO
 from transfer_queue.errors import ExtentsDropped
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
@@ -20,9 +21,16 @@ SPANS_TWO_EXTENTS = bytes(range(251)) * (EXTENT_BYTES // 251 + 1)
 @dataclass
 class Unit:
     info: m.UnitInfo
-    serial: int = -1
+    unit_id: int = -1
     extents: dict = field(default_factory=dict)  # the bytes, by key
     unconfirmed: set = field(default_factory=set)
+    spares: set = field(default_factory=set)
+    new_spares: list = field(default_factory=list)
+    orders: dict = field(default_factory=dict)  # that it has not yet carried out
+    copied: dict = field(default_factory=dict)  # nor yet reported on
+    has_obeyed: bool = False
+    is_waiting: bool = False  # for the reply to its last heartbeat
+    is_silent: bool = False
     drain: int | None = None  # the call that waits for it to be empty
 
     @property
@@ -34,14 +42,12 @@ class Unit:
         return self.info.endpoint.host
 
 
-class MachineWithOrders(Machine):
+class MachineWithoutUnits(Machine):
     def __init__(self, **settings):
-        self.orders = []
         self.uncommitted = []  # copies that the controller has asked their writer about
         super().__init__(**settings)
 
     def collect(self):
-        self.orders += self.controller.outputs.heartbeat_replies
         for client, payload in self.controller.outputs.pushes:
             if client is not None:
                 message = msgspec.msgpack.decode(payload, type=m.Answer | m.StillWriting)
@@ -55,18 +61,18 @@ class MachineWithOrders(Machine):
 
 class Replicas(Model):
     MUST_SEE = (
-        "unit lost", "host lost", "unit restarted", "copy restored", "copies spread to a new host", "compaction",
-        "drained", "drain refused", "drain called off", "rows changed during a move", "move's target went",
+        "unit lost", "host lost", "unit replaced", "unit restarted", "extent copied", "spare adopted", "compaction",
+        "drained", "drain refused", "drain called off", "rows changed during an order", "order failed",
         "extent freed", "value over two extents", "saved while rows changed", "load", "restart",
+        "copied while a host was silent", "silent host returned", "put with too few copies",
     )  # fmt: skip
 
     def __init__(self, seed):
         super().__init__(seed)
-        self.machine = MachineWithOrders(replicas=2, unit_lost_after=6)
+        self.replicas = self.random.choice([2, AUTO])
+        self.machine = MachineWithoutUnits(replicas=self.replicas, unit_lost_after=1e6)
         self.units = []
         self.values = {}  # by row id
-        self.is_whole = True  # whether every value has had its two copies since a unit was last lost
-        self.move = None  # one whose bytes have been copied, and which is not yet committed
         self.saving = None
         self.checkpoint = None
         for _ in range(self.random.randint(2, 4)):
@@ -74,8 +80,18 @@ class Replicas(Model):
 
     # The units
 
+    def answering(self):
+        return [unit for unit in self.units if not unit.is_silent]
+
     def serving(self):
-        return [unit for unit in self.units if unit.drain is None]
+        return [unit for unit in self.answering() if unit.drain is None]
+
+    def wanted(self):
+        """How many copies, and on how many hosts."""
+        hosts = min(2, len({unit.host for unit in self.serving()}))
+        if self.replicas == AUTO:
+            return hosts, hosts
+        return min(2, len(self.serving())), hosts
 
     def join(self, name, host):
         endpoint = Endpoint(name, host, 1, 2, f"token-{next(self.machine.serials)}", 1)
@@ -85,34 +101,99 @@ class Replicas(Model):
         self.units.append(unit)
 
     def report(self, unit):
-        self.machine.controller.on_heartbeat(
-            m.Heartbeat(unit.info, unconfirmed=sorted(unit.unconfirmed)), self.machine.now
-        )
+        if not unit.has_obeyed:
+            self.free(unit, list(unit.spares))
+        heartbeat = m.Heartbeat(unit.info, unconfirmed=sorted(unit.unconfirmed), has_obeyed=unit.has_obeyed)
+        heartbeat.copied = {
+            number: [key for key in keys if key in unit.extents] for number, keys in unit.copied.items()
+        }
+        heartbeat.new_spares = unit.new_spares
+        unit.copied = {}
+        unit.new_spares = []
+        unit.is_waiting = True
+        self.machine.controller.on_heartbeat(heartbeat, self.machine.now)
         self.machine.collect()
 
-    def obey_orders(self):
-        by_token = {unit.info.endpoint.token: unit for unit in self.units}
-        for token, orders in self.machine.orders:
+    def start_new_stream(self, unit):
+        """The reply that it was waiting for never comes."""
+        token = unit.info.endpoint.token
+        self.machine.heartbeat_replies = [each for each in self.machine.heartbeat_replies if each[0] != token]
+        unit.has_obeyed = False
+        unit.is_waiting = False
+        if not unit.is_silent:
+            self.report(unit)
+
+    def free(self, unit, extent_keys):
+        unit.unconfirmed.difference_update(extent_keys)
+        unit.spares.difference_update(extent_keys)
+        for key in extent_keys:
+            self.seen["extent freed"] += unit.extents.pop(key, None) is not None
+
+    def obey_replies(self):
+        by_token = {unit.info.endpoint.token: unit for unit in self.answering()}
+        for token, reply in self.machine.heartbeat_replies:
             if unit := by_token.get(token):
-                unit.unconfirmed.difference_update(orders.confirmed, orders.free)
-                for key in orders.free:
-                    self.seen["extent freed"] += unit.extents.pop(key, None) is not None
-        self.machine.orders.clear()
+                self.free(unit, reply.free)
+                unit.unconfirmed.difference_update(reply.confirmed)
+                unit.orders.update({number: (order, dict(self.values)) for number, order in reply.orders.items()})
+                unit.has_obeyed = True
+                unit.is_waiting = False
+        self.machine.heartbeat_replies.clear()
 
-    def abandon_unused_copies(self):
-        in_use = {stored.extent_key for stored in self.move[0].extents} if self.move else set()
-        if unused := [(key, serial) for key, serial in self.machine.uncommitted if key not in in_use]:
-            self.tell(m.Abandon(unused))
-        self.machine.uncommitted.clear()
+    def carry_out_orders(self, probability):
+        for unit in self.answering():
+            for number in [number for number in unit.orders if self.chance(probability)]:
+                order, values_then = unit.orders.pop(number)
+                if isinstance(order, m.CopyExtents):
+                    unit.copied[number] = [key for key in order.sizes if self.copy(unit, order.source, key)]
+                else:
+                    unit.copied[number] = self.gather(unit, order)
+                self.seen["order failed"] += not unit.copied[number]
+                self.seen["rows changed during an order"] += values_then != self.values
 
-    def wait(self, seconds):
+    def extents_at(self, endpoint):
+        return next((unit.extents for unit in self.answering() if unit.info.endpoint.token == endpoint.token), {})
+
+    def copy(self, unit, source, key):
+        if key in unit.spares:
+            unit.spares.remove(key)
+            self.seen["spare adopted"] += 1
+        elif key not in unit.extents and key not in self.extents_at(source):
+            return False
+        elif key not in unit.extents:
+            unit.extents[key] = self.extents_at(source)[key]
+            self.seen["extent copied"] += 1
+            self.seen["copied while a host was silent"] += self.answering() != self.units
+        unit.unconfirmed.add(key)
+        return True
+
+    def gather(self, unit, order):
+        assert order.extent_key not in unit.extents, "an extent's key was used again"
+        parts = []
+        for piece in order.pieces:
+            data = self.extents_at(piece.source).get(piece.extent_key)
+            if data is None:
+                return []
+            parts += [data[at : at + size] for at, size in zip(c.ints(piece.offsets), c.ints(piece.sizes))]
+        unit.extents[order.extent_key] = b"".join(parts)
+        same(len(unit.extents[order.extent_key]), order.size)
+        unit.unconfirmed.add(order.extent_key)
+        self.seen["compaction"] += 1
+        return [order.extent_key]
+
+    def wait(self, seconds, diligence=0.5):
+        """`diligence` is the chance that a unit carries out an order in any one second."""
         for _ in range(seconds):
             self.note_drains()
-            for unit in self.units:
-                self.report(unit)
-            self.abandon_unused_copies()
-            self.machine.advance(1)
-            self.obey_orders()
+            self.obey_replies()
+            self.carry_out_orders(diligence)
+            for unit in self.answering():
+                if not unit.is_waiting:
+                    self.report(unit)
+            if self.machine.uncommitted:
+                self.tell(m.Abandon(self.machine.uncommitted))
+                self.machine.uncommitted.clear()
+            self.machine.advance(0.9)
         self.note_drains()
 
     def note_drains(self):
@@ -122,16 +203,15 @@ class Replicas(Model):
                 self.units.remove(unit)
                 self.seen["drained"] += 1
 
-    def write(self, data):
-        """Two copies, on two hosts if there are two."""
+    def write(self, data, copies=None):
+        """As many copies as are wanted, on different hosts if there are enough."""
         extents = self.machine.extents(len(data))
         for number, stored in enumerate(extents):
             first, *others = self.random.sample(self.serving(), len(self.serving()))
             others.sort(key=lambda unit, host=first.host: unit.host == host)
-            copies = [first, *others[:1]]
-            self.is_whole &= len(copies) == 2
-            stored.units = tuple(unit.unit_id for unit in copies)
-            for unit in copies:
+            holders = [first, *others][: copies or self.wanted()[0]]
+            stored.units = tuple(unit.unit_id for unit in holders)
+            for unit in holders:
                 unit.extents[stored.extent_key] = data[number * EXTENT_BYTES : (number + 1) * EXTENT_BYTES]
                 unit.unconfirmed.add(stored.extent_key)
         return extents
@@ -180,56 +260,108 @@ class Replicas(Model):
         for row in ids:
             del self.values[row]
 
+    @step(1)
+    def put_with_too_few_copies(self):
+        if self.wanted()[0] == 2:
+            commit = self.machine.commit(m.Selection("p"), 1, {"x": [5]})
+            commit.extents = self.write(bytes(5), copies=1)
+            same(self.ask(commit), ExtentsDropped)
+            self.seen["put with too few copies"] += 1
+
+    @step(3)
+    def a_reader_makes_spares(self):
+        unit = self.random.choice(self.serving())
+        for stored in self.locate().extents.values():
+            if stored.extent_key not in unit.extents:
+                unit.extents[stored.extent_key] = self.holders(stored)[0].extents[stored.extent_key]
+                unit.spares.add(stored.extent_key)
+                unit.new_spares.append(stored.extent_key)
+
     # Units come and go
 
-    @step(2)
+    @step(3)
     def unit_joins(self):
         if len(self.units) < 6:
             self.join(f"unit-{next(self.machine.serials)}", self.random.choice(HOSTS))
 
+    def can_do_without(self, victims):
+        """Only as many faults come at once as the copies can bear."""
+        others = [unit for unit in self.answering() if unit not in victims]
+        if self.saving or any(unit.drain is not None for unit in victims):
+            return False
+        if all(unit.drain is not None for unit in others):
+            return False
+        ids = {unit.unit_id for unit in others}
+        return all(ids.intersection(stored.units) for stored in self.locate().extents.values())
+
     def kill(self, victims):
-        """Only as many faults come at once as two copies can bear."""
-        if not self.is_whole or self.saving or all(unit in victims for unit in self.serving()):
-            return False
-        if any(unit.drain is not None for unit in victims):
-            return False
-        if self.move and any(
-            set(stored.units) <= {unit.unit_id for unit in victims} for stored in self.move[0].extents
-        ):
+        if not self.can_do_without(victims):
             return False
         for unit in victims:
             self.history.append(f"    {unit.name} dies")
             self.units.remove(unit)
             self.machine.controller.on_unit_gone(unit.info.endpoint.token, self.machine.now)
-        self.is_whole = False
         return True
 
-    @step(2)
+    @step(1)
     def unit_dies(self):
-        if self.kill([self.random.choice(self.units)]):
-            self.wait(7)
+        if self.kill([self.random.choice(self.answering())]):
+            self.wait(4)
             self.seen["unit lost"] += 1
 
     @step(2)
-    def unit_restarts(self):
-        unit = self.random.choice(self.units)
+    def unit_is_replaced(self):
+        unit = self.random.choice(self.answering())
         if self.kill([unit]):
             self.join(unit.name, unit.host)
-            self.seen["unit restarted"] += 1
+            self.seen["unit replaced"] += 1
 
     @step(2)
+    def unit_restarts(self):
+        unit = self.random.choice(self.answering())
+        self.machine.controller.on_unit_gone(unit.info.endpoint.token, self.machine.now)
+        self.free(unit, list(unit.spares))
+        unit.unconfirmed = set(unit.extents)
+        unit.orders = {}
+        unit.copied = {}
+        self.start_new_stream(unit)
+        self.seen["unit restarted"] += 1
+
+    def some_host(self):
+        host = self.random.choice(self.answering()).host
+        return [unit for unit in self.answering() if unit.host == host]
+
+    @step(1)
     def host_dies(self):
-        self.make_every_move()
-        host = self.random.choice(self.units).host
-        if self.kill([unit for unit in self.units if unit.host == host]):
-            self.wait(7)
+        """Once all is in place, any one of several hosts may go."""
+        self.settle()
+        victims = self.some_host()
+        if self.wanted()[1] == 2 and not self.saving:
+            assert self.kill(victims)
+            self.wait(4)
             self.seen["host lost"] += 1
+
+    @step(1.5)
+    def host_falls_silent(self):
+        victims = self.some_host()
+        if self.can_do_without(victims):
+            for unit in victims:
+                unit.is_silent = True
+            self.wait(self.random.choice([4, 14]))
+
+    @step(1.5)
+    def silent_hosts_return(self):
+        for unit in self.units:
+            if unit.is_silent:
+                unit.is_silent = False
+                self.start_new_stream(unit)
+                self.seen["silent host returned"] += 1
 
     @step(2)
     def drain(self):
         unit = self.random.choice(self.serving())
         answer = self.ask(m.Drain(unit.name))
-        if len(self.serving()) <= 2:
+        if len(self.serving()) <= max(1, self.replicas):
             same(answer, tq.InvalidRequest)
             self.seen["drain refused"] += 1
         elif answer is PARKED:
@@ -248,75 +380,34 @@ class Replicas(Model):
                 self.seen["drain called off"] += 1
                 return
 
-    # Moves
+    @step(8)
+    def time_passes(self):
+        self.wait(self.random.choice([1, 1, 3]))
 
-    @step(5)
-    def begin_a_move(self):
-        if self.move or (move := self.ask_once(m.NextMove(), m.Move)) is PARKED:
-            return
-        ranges = zip(c.ints(move.addresses).tolist(), c.ints(move.sizes).tolist())
-        data = b"".join(self.read(address, size, move.extents) for address, size in ranges)
-        sources = [self.holders(stored) for stored in move.extents.values()]
-        if any(len(holders) == 1 for holders in sources):
-            self.seen["copy restored"] += 1
-        elif all(unit.drain is None for holders in sources for unit in holders):
-            is_on_one_host = any(holders[0].host == holders[1].host for holders in sources)
-            can_spread = len({unit.host for unit in self.serving()}) > 1
-            self.seen["copies spread to a new host" if is_on_one_host and can_spread else "compaction"] += 1
-        self.move = m.Moved(move, self.write(data)), dict(self.values)
+    @step(1.5)
+    def settle(self):
+        """The orders come to an end. Then every value is where it should be, and no unit keeps anything else."""
+        self.wait(12, diligence=1)
+        for _ in range(60):
+            try:
+                return self.check_settled()
+            except AssertionError:
+                self.wait(1, diligence=1)
+        return self.check_settled()
 
-    @step(4)
-    def end_the_move(self):
-        if not self.move:
-            return
-        moved, values_then = self.move
-        self.move = None
-        self.note_drains()
-        if all(len(self.holders(stored)) == len(stored.units) for stored in moved.extents):
-            same(self.ask(moved), None)
-            self.seen["rows changed during a move"] += values_then != self.values
-        else:
-            same(self.ask(moved), ExtentsDropped)
-            self.tell(m.Abandon([(stored.extent_key, serial) for stored in moved.extents for serial in stored.units]))
-            self.seen["move's target went"] += 1
-        self.note_drains()
-
-    @step(1)
-    def a_unit_fails_during_a_move(self):
-        self.begin_a_move()
-        self.unit_restarts()
-        self.end_the_move()
-
-    @step(3)
-    def make_every_move(self):
-        """The moves come to an end, and then every value is where it should be."""
-        self.end_the_move()
-        self.wait(3)
-        for _ in range(20):
-            self.begin_a_move()
-            if not self.move:
-                break
-            self.end_the_move()
-        else:
-            raise AssertionError("the moves never end")
-        copies = min(2, len(self.serving()))
-        hosts = min(2, len({unit.host for unit in self.serving()}))
+    def check_settled(self):
         located = self.locate()
         for stored in located.extents.values():
-            holders = self.holders(stored)
-            same((len(holders), len({unit.host for unit in holders})), (copies, hosts))
+            holders = [unit for unit in self.holders(stored) if not unit.is_silent]
+            same((len(holders), len({unit.host for unit in holders})), self.wanted())
             assert all(unit.drain is None for unit in holders)
-        self.is_whole = copies == 2
-        if not self.saving:
-            self.wait(1)
-            same(self.serving(), self.units)
-            for unit in self.units:
-                its = {stored.extent_key for stored in located.extents.values() if unit.unit_id in stored.units}
-                same(set(unit.extents), its)
-
-    @step(3)
-    def time_passes(self):
-        self.wait(self.random.choice([1, 3]))
+        if self.saving:
+            return
+        same(self.serving(), self.answering())
+        living = {stored.extent_key for stored in located.extents.values()}
+        for unit in self.answering():
+            its = {stored.extent_key for stored in located.extents.values() if unit.unit_id in stored.units}
+            same(set(unit.extents), its | (unit.spares & living))
 
     # Checkpoints and restarts
 
@@ -352,6 +443,10 @@ class Replicas(Model):
         for unit in list(self.units):
             if unit.drain is not None and self.ask(m.Drain(unit.name), seq=unit.drain) is not PARKED:
                 self.units.remove(unit)
+        for unit in self.units:
+            self.start_new_stream(unit)
+        if len(self.answering()) < len(self.machine.state.catalog.units):
+            self.wait(4)  # until it has noticed who is missing
 
     def locate(self):
         return self.machine.call(m.Locate([by_id("p", self.values)], ["x"]), m.Located)
@@ -367,4 +462,5 @@ class Replicas(Model):
 
     def finish(self):
         self.end_the_save()
-        self.make_every_move()
+        self.silent_hosts_return()
+        self.settle()

@@ -10,6 +10,7 @@ from transfer_queue.controller.explain.why import Why
 from transfer_queue.controller.handlers.capacity import Capacity
 from transfer_queue.controller.handlers.lookup import existing_partition
 from transfer_queue.controller.handlers.membership import Membership
+from transfer_queue.controller.handlers.placement import Placement
 from transfer_queue.controller.handlers.scaling import Scaling
 from transfer_queue.controller.parked import WaitingRoom
 from transfer_queue.controller.settings import ControllerSettings
@@ -26,6 +27,7 @@ class Reporter:
         settings: ControllerSettings,
         capacity: Capacity,
         units: Membership,
+        placement: Placement,
         waiting: WaitingRoom,
         why: Why,
         counters: Counter[str],
@@ -35,6 +37,7 @@ class Reporter:
         self._settings = settings
         self._capacity = capacity
         self._units = units
+        self._placement = placement
         self._waiting = waiting
         self._why = why
         self._counters = counters
@@ -112,12 +115,9 @@ class Reporter:
             problems.append("no storage unit has joined")
         if self._state.lost_rows:
             problems.append(f"{self._state.lost_rows:,} rows were lost with a unit")
-        short = sum(catalog.lacks_a_copy(catalog.extents[extent_id].stored) for extent_id in catalog.misplaced)
-        if short:
-            problem = f"{short:,} extents have fewer than {catalog.replicas} copies"
-            if catalog.hosts_wanted > 1:
-                problem += f" on {catalog.hosts_wanted} hosts"
-            problems.append(problem)
+        shortage = self._placement.shortage()
+        if shortage:
+            problems.append(shortage)
         return problems
 
     def _unit_statuses(self) -> list[r.UnitStatus]:

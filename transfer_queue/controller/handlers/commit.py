@@ -2,10 +2,12 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 
 from transfer_queue.controller.handlers.capacity import Capacity
 from transfer_queue.controller.handlers.grants import GrantKeeper
 from transfer_queue.controller.handlers.lookup import check_epoch, is_stale
+from transfer_queue.controller.handlers.placement import Placement
 from transfer_queue.controller.handlers.samplers import Samplers
 from transfer_queue.controller.parked import Caller, Wait
 from transfer_queue.controller.state import changes as ch
@@ -20,10 +22,17 @@ from transfer_queue.protocol import messages as m
 
 class Commits:
     def __init__(
-        self, state: State, capacity: Capacity, grants: GrantKeeper, samplers: Samplers, counters: Counter[str]
+        self,
+        state: State,
+        capacity: Capacity,
+        placement: Placement,
+        grants: GrantKeeper,
+        samplers: Samplers,
+        counters: Counter[str],
     ) -> None:
         self._state = state
         self._capacity = capacity
+        self._placement = placement
         self._grants = grants
         self._samplers = samplers
         self._counters = counters
@@ -35,6 +44,7 @@ class Commits:
                 return []
         puts = self._checked(request)
         self._state.catalog.check_storable(request.extents)
+        self._placement.check_copies(request)
         wait = self._capacity.limits.admit(puts, caller)
         if wait and not request.wait:
             raise wait.failure(waited=0)
@@ -94,6 +104,7 @@ class Commits:
         partition = self._state.partitions[put.partition]
         varying = {field: partition.columns[field].varying for field in put.columns}
         written = m.Written(self._state.deployment.epoch, partition.ids_of(put.slots), {}, varying, tags=None)
+        written.reading_hosts = self._placement.reading_hosts(put.partition)
         if sent.rows.keys is not None:  # a put by key also returns what its rows had before
             written.fields = _fields_of_rows(partition, put)
             if not put.is_all_new:
@@ -110,7 +121,9 @@ def _only_sets_tags(request: m.Commit) -> bool:
 
 def _fields_of_rows(partition: Partition, put: PreparedPut) -> dict[str, bytes | None]:
     """For each field that any of the put's rows has: a byte for each row that says whether it does, or None if all."""
-    candidates = put.columns.keys() if put.is_all_new else partition.columns.keys()
+    candidates: Iterable[str] = partition.columns
+    if put.is_all_new:
+        candidates = put.columns
     fields: dict[str, bytes | None] = {}
     for field in candidates:
         if field in put.columns and put.columns[field].positions is None:

@@ -6,10 +6,13 @@ to half a second, and sends it at once if there is something to free. So the nex
 Only the controller decides that a committed extent is dead: when no cell refers to it, and no client has a hold on it.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from transfer_queue.config.settings import AUTO
+from transfer_queue.controller.handlers.orders import Orders
 from transfer_queue.controller.parked import Wait
 from transfer_queue.controller.settings import ControllerSettings
 from transfer_queue.controller.state import changes as ch
@@ -21,12 +24,16 @@ from transfer_queue.errors import InvalidRequest, UnitUnavailable, some
 from transfer_queue.protocol import messages as m
 
 _HEARTBEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS_WHILE_COPYING = 0.05  # Only a heartbeat can say that an order has ended.
 # A silent unit is passed over, but keeps its rows until `unit_lost_after`: it may only be stopped or cut off.
 _SILENT_AFTER = 3.0
 # A unit whose stream ends while it is in good health has died. By this time, the memory kept for its restart is gone.
 _DEAD_AFTER = 60.0
 # Replies wait this long, so that on a busy host the caller's answer doesn't queue behind the units' work.
 _REPLY_DELAY = 0.002
+# These keep each turn to a few milliseconds, however many extents there are.
+_MOST_FREED_AT_ONCE = 10_000
+_MOST_LOST_AT_ONCE = 2048
 
 
 @dataclass
@@ -40,6 +47,17 @@ class UnitHealth:
     reply: m.HeartbeatReply | None = None  # being gathered, while the unit waits for it
     told_limits: m.UnitLimits | None = None
     told_to_free: list[int] = field(default_factory=list)  # in the last reply
+    next_to_free: list[int] = field(default_factory=list)  # the rest of one pass over its `to_free`
+
+
+def wanted_among(units: list[Unit], replicas: int) -> m.Wanted:
+    """The copies that an extent should have, as far as these units can hold them."""
+    hosts = len({unit.host for unit in units})
+    if replicas == AUTO:
+        copies = min(2, hosts)
+    else:
+        copies = min(replicas, len(units))
+    return m.Wanted(copies=max(1, copies), hosts=max(1, min(copies, hosts)))
 
 
 class Membership:
@@ -54,13 +72,33 @@ class Membership:
         self.health = {unit_id: UnitHealth(state.now) for unit_id in self._catalog.units}
         self.roster_changed = False
         self.replies_due = math.inf
+        self.orders = Orders()
+        self.single_copy: frozenset[str] = frozenset()  # the partitions that have opted out of a second copy
+        self.wanted = wanted_among(self.usable(), self._catalog.replicas)  # of a put
+        self.review_policies()
 
     def roster(self) -> m.Roster:
         """What every client is told of the units."""
         entries = []
         for unit_id, unit in self._catalog.units.items():
             entries.append(m.UnitEntry(unit_id, unit.info.endpoint, self.health[unit_id].alive, unit.draining))
-        return m.Roster(entries)
+        return m.Roster(entries, self.wanted, self.single_copy)
+
+    def note_roster_change(self) -> None:
+        self.roster_changed = True
+        self.wanted = wanted_among(self.usable(), self._catalog.replicas)
+
+    def review_policies(self) -> None:
+        single_copy = frozenset(name for name, policy in self._state.policies.items() if policy.replicas == 1)
+        if single_copy != self.single_copy:
+            self.single_copy = single_copy
+            self.note_roster_change()
+
+    def wanted_for(self, partitions: Iterable[str]) -> m.Wanted:
+        """The copies that a put into these partitions must make."""
+        if self.single_copy and self.single_copy.issuperset(partitions):
+            return m.Wanted()
+        return self.wanted
 
     def usable(self) -> list[Unit]:
         """The units that take new extents."""
@@ -100,6 +138,7 @@ class Membership:
             unit.to_free.difference_update(health.told_to_free)
         else:
             health.told_limits = None
+            self.orders.cancel_all_of(unit.unit_id)
         health.told_to_free = []
         health.heard_at = self._state.now
         health.disconnected_at = math.inf
@@ -107,12 +146,17 @@ class Membership:
         health.reply = m.HeartbeatReply()
         self._set_alive(unit.unit_id, True, "answers again")
         self._state.announced.update((topics.ROOM, topics.UNITS))
+        self.orders.note_results(unit.unit_id, heartbeat.copied)
+        for extent_key in heartbeat.new_spares:
+            self._catalog.note_spare(extent_key, unit)
         return self._sort_unconfirmed(unit, heartbeat.unconfirmed, health.reply)
 
     def _sort_unconfirmed(self, unit: Unit, extent_keys: list[int], reply: m.HeartbeatReply) -> list[m.ExtentCopy]:
         """The unit can't know which of its new extents were committed, so it lists them until it is told."""
         uncommitted = []
         for extent_key in extent_keys:
+            if (extent_key, unit.unit_id) in self.orders.expected:
+                continue
             extent_id = self._catalog.id_of_extent_key.get(extent_key)
             if extent_id is None:
                 if extent_key not in unit.to_free:
@@ -135,9 +179,12 @@ class Membership:
                 continue
             unit = self._catalog.units[unit_id]
             if unit.to_free:
-                reply.free = list(unit.to_free.difference(*self._holds.values()))
-            has_news = bool(reply.free) or limits[unit_id] != health.told_limits
+                reply.free = self._some_to_free(unit)
+            reply.orders = self.orders.take_unsent(unit_id)
+            has_news = bool(reply.free or reply.orders) or limits[unit_id] != health.told_limits
             due_at = health.heard_at + _HEARTBEAT_SECONDS
+            if self.orders.count(unit_id):
+                due_at = health.heard_at + _HEARTBEAT_SECONDS_WHILE_COPYING
             if not has_news and self._state.now < due_at:
                 self.replies_due = min(self.replies_due, due_at)
                 continue
@@ -146,6 +193,17 @@ class Membership:
             health.told_to_free = reply.free
             health.reply = None
             yield unit.info.endpoint.token, reply
+
+    def _some_to_free(self, unit: Unit) -> list[int]:
+        """The next of the unit's dead extents, without those that are held."""
+        health = self.health[unit.unit_id]
+        if not health.next_to_free:
+            health.next_to_free = list(unit.to_free)
+        extent_keys = unit.to_free.intersection(health.next_to_free[-_MOST_FREED_AT_ONCE:])
+        del health.next_to_free[-_MOST_FREED_AT_ONCE:]
+        for held in self._holds.values():
+            extent_keys = extent_keys - held
+        return list(extent_keys)
 
     # Coming and going
 
@@ -171,14 +229,28 @@ class Membership:
                 self.remove(self._catalog.units[unit_id], "has been given up", for_good=False)
             elif silence > _SILENT_AFTER:
                 self._set_alive(unit_id, False, "is silent")
+        self._lose_some()
 
     def remove(self, unit: Unit, reason: str, for_good: bool) -> None:
-        lost_before = self._state.lost_rows
         record(self._state, ch.RemoveUnit(unit.unit_id, for_good))
         del self.health[unit.unit_id]
         del self._id_of_token[unit.info.endpoint.token]
-        self.roster_changed = True
-        self._log(f"{unit.info.endpoint!r} {reason}; {self._state.lost_rows - lost_before:,} rows were lost")
+        self.note_roster_change()
+        self.orders.cancel_all_of(unit.unit_id)
+        self._log(f"{unit.info.endpoint!r} {reason}")
+        self._lose_some()
+
+    def _lose_some(self) -> None:
+        """Marks the cells of some extents that have no copy left as lost. Housekeeping goes on with the others."""
+        catalog = self._catalog
+        budget = _MOST_LOST_AT_ONCE
+        while catalog.lost_groups and budget:
+            key, name = next(iter(catalog.lost_groups.items()))
+            extent_ids = list(itertools.islice(catalog.groups[key].extent_ids, budget))
+            budget -= len(extent_ids)
+            record(self._state, ch.LoseExtents(name, extent_ids))
+            if not catalog.lost_groups:
+                self._log(f"{self._state.lost_rows:,} rows have been lost, the last of them with {name}")
 
     def _admit(self, info: m.UnitInfo) -> None:
         if info.endpoint.token in self._catalog.retired:
@@ -193,20 +265,21 @@ class Membership:
         record(self._state, ch.AddUnit(info))
         self._id_of_token[info.endpoint.token] = unit_id
         self.health[unit_id] = UnitHealth(self._state.now)
-        self.roster_changed = True
+        self.note_roster_change()
         self._log(f"{info.endpoint!r} joined")
 
     def _note_restart(self, unit: Unit, info: m.UnitInfo) -> None:
         """The unit has a new process, which has taken up the last one's token and extents."""
         record(self._state, ch.UpdateUnit(unit.unit_id, info))
-        self.roster_changed = True
+        self.note_roster_change()
         self._log(f"{info.endpoint!r} restarted with its extents, pid {info.endpoint.pid}")
 
     def _set_alive(self, unit_id: int, alive: bool, reason: str) -> None:
         health = self.health[unit_id]
         if health.alive != alive:
             health.alive = alive
-            self.roster_changed = True
+            self.orders.cancel_all_of(unit_id)
+            self.note_roster_change()
             self._log(f"{self._catalog.units[unit_id].info.endpoint!r} {reason}")
 
     # Holds. A checkpoint's save, or a get that keeps being outrun, holds extents so that they are not freed.

@@ -1,130 +1,193 @@
-"""Choosing cells to copy into new extents: to drain a unit, to restore a copy, or to compact.
+"""Compaction: the live cells of extents that are mostly dead move into new extents.
 
-The mover, a client beside the controller, asks for the `NextMove`, copies its cells, and reports it `Moved`. The old
-extents are then freed like any others that no cell refers to.
+The units gather the new extents themselves, usually out of their own copies. When all have reported, each cell that
+has not changed meanwhile gets its new address. The old extents are then freed like any others that no cell refers to.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from transfer_queue.controller.handlers.capacity.unit_memory import UnitMemory
 from transfer_queue.controller.handlers.membership import Membership
-from transfer_queue.controller.parked import Wait
-from transfer_queue.controller.state import topics
+from transfer_queue.controller.handlers.placement import Placement, pick, satisfies
+from transfer_queue.controller.handlers.repairs import nearest
+from transfer_queue.controller.state import changes as ch
 from transfer_queue.controller.state.apply import record
-from transfer_queue.controller.state.extents import Unit
+from transfer_queue.controller.state.extents import GroupKey, Unit, group_key
 from transfer_queue.controller.state.state import State
-from transfer_queue.errors import InvalidRequest
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.cells import Ints
+from transfer_queue.protocol.limits import EXTENT_BITS, EXTENT_BYTES
 
 # Rows are often cleared in order, and then the rest of an extent soon dies by itself.
 _COMPACT_AFTER = 2.0
 _MOVE_BYTES = 32 << 20
 _MOVE_EXTENTS = 1024
+_MOVE_ROWS = 100_000  # The cells of all the rows between a move's first and its last are searched.
+_PAUSE_AFTER_FAILURE = 0.5
+
+
+@dataclass
+class _Move:
+    change: ch.Moved
+    orders_left: int
+    has_failed: bool = False
+
+    @property
+    def copies(self) -> list[m.ExtentCopy]:
+        return [(stored.extent_key, unit_id) for stored in self.change.extents for unit_id in stored.units]
 
 
 class Moves:
-    def __init__(self, state: State, units: Membership, memory: UnitMemory) -> None:
+    """One move runs at a time."""
+
+    def __init__(self, state: State, units: Membership, placement: Placement, memory: UnitMemory) -> None:
         self._state = state
         self._catalog = state.catalog
         self._units = units
+        self._placement = placement
         self._memory = memory
+        self._is_moving = False
+        self._paused_until = 0.0
 
     def keep_house(self) -> None:
-        """Time alone can make a move worthwhile or possible, so the mover's call is tried again."""
-        if self._catalog.half_dead or self._catalog.misplaced:
-            self._state.announced.add(topics.MOVES)
+        if self._is_moving or self._state.now < self._paused_until:
+            return
+        due = list(itertools.islice(self._due(), _MOVE_EXTENTS))
+        if not due:
+            return
+        key = self._key_of(due[0])
+        alike = [extent_id for extent_id in due if self._key_of(extent_id) == key]
+        if not self._begin(key, alike):
+            for extent_id in alike:  # They go to the back, since other groups may fare better.
+                del self._catalog.half_dead[extent_id]
+                self._catalog.half_dead[extent_id] = self._state.now
 
-    # Draining
+    def _due(self) -> Iterator[int]:
+        since = self._catalog.half_dead  # oldest first; it is only a hint, so its changes need no entry in the journal
+        return itertools.takewhile(lambda extent_id: since[extent_id] < self._state.now - _COMPACT_AFTER, since)
 
-    def drain(self, request: m.Drain) -> Wait | None:
-        unit = self._catalog.unit_named(request.unit)
-        if unit is None:
-            if request.start and request.unit in self._catalog.missing:
-                record(self._state, request)
-            return None
-        if unit.draining != request.start:
-            if request.start:
-                self._memory.check_drain(unit)
-            record(self._state, request)
-            self._units.roster_changed = True
-        if request.start:
-            return self._remove_once_empty(unit)
-        return None
+    def _key_of(self, extent_id: int) -> GroupKey:
+        return group_key(self._catalog.extents[extent_id].stored)
 
-    def _remove_once_empty(self, unit: Unit) -> Wait | None:
-        if unit.extents or self._units.keeps_held_extents(unit):
-            return Wait([topics.UNITS], f"{unit.name} still holds {unit.nbytes:,} bytes")
-        self._units.remove(unit, "has been drained", for_good=True)
-        return None
+    # Planning a move
 
-    # The mover's calls
+    def _begin(self, key: GroupKey, candidates: list[int]) -> bool:
+        """Returns False if nothing can be done for these extents now."""
+        rooms = self._rooms_for(key)
+        by_preference = sorted(rooms, key=lambda unit_id: (unit_id in key[0], rooms[unit_id]), reverse=True)
+        wanted = self._placement.wanted_of(key)
+        targets = pick((self._catalog.units[unit_id] for unit_id in by_preference if rooms[unit_id]), wanted)
+        if not satisfies(targets, wanted):
+            return False
+        room = min(rooms[unit.unit_id] for unit in targets)
 
-    def next_move(self, request: m.NextMove) -> m.Move | Wait:
-        nothing = Wait([topics.MOVES], "there is nothing to move")
-        chosen = self._choose(self._draining()) or self._choose(self._repairable()) or self._choose(self._half_dead())
-        if not chosen:
-            return nothing
+        chosen = self._choose(candidates, min(_MOVE_BYTES, room // 2))
         span = self._state.span_of(chosen)
         columns = [cells[c.touching(cells, chosen)] for *_, cells in self._state.cells_within(span)]
         if self._give_up_on_ends_of_large_cells(chosen, columns):
-            return nothing
+            return True
         addresses, sizes = c.distinct_ranges(columns)
-        return m.Move(addresses.tobytes(), sizes.tobytes(), span, self._catalog.locations(c.bytes_by_extent(columns)))
+        sources = {self._key_of(extent_id) for extent_id in c.bytes_by_extent(columns)}
+        if sizes.sum() > room or not all(map(self._placement.answering_holders, sources)):
+            return False
+        extents = self._new_extents(int(sizes.sum()), targets, key)
+        self._give_orders(ch.Moved(addresses.tobytes(), sizes.tobytes(), span, extents), targets)
+        return True
 
-    def moved(self, request: m.Moved) -> None:
-        addresses = c.ints(request.move.addresses)
-        sizes = c.ints(request.move.sizes)
-        has_cells = len(addresses) == len(sizes) > 0 and (sizes > 0).all()
-        if not has_cells or sum(sizes.tolist()) != sum(stored.size for stored in request.extents):
-            raise InvalidRequest("a move's extents don't match its cells")
-        self._catalog.check_storable(request.extents)
-        record(self._state, request)
+    def _rooms_for(self, key: GroupKey) -> dict[int, int]:
+        """A holder may use the reserve, because it frees more than that a moment later."""
+        rooms = self._memory.rooms(0.0)
+        with_reserve = self._memory.rooms(1.0)
+        for unit in self._placement.holders(key):
+            if unit.unit_id in rooms:
+                rooms[unit.unit_id] = with_reserve[unit.unit_id]
+        return rooms
+
+    def _choose(self, candidates: list[int], budget: int) -> list[int]:
+        """The first of the candidates, and those that fit into one move with it."""
+        first, *others = candidates
+        chosen = [first]
+        budget -= self._catalog.extents[first].live
+        lowest, highest = self._catalog.extents[first].span
+        most_rows = max(_MOVE_ROWS, highest - lowest)
+        for extent_id in others:
+            extent = self._catalog.extents[extent_id]
+            its_lowest, its_highest = extent.span
+            if extent.live <= budget and max(highest, its_highest) - min(lowest, its_lowest) <= most_rows:
+                chosen.append(extent_id)
+                budget -= extent.live
+                lowest = min(lowest, its_lowest)
+                highest = max(highest, its_highest)
+        return chosen
 
     def _give_up_on_ends_of_large_cells(self, chosen: list[int], columns: list[Ints]) -> bool:
         """A cell moves whole, so the extent at the end of a large one is not worth compacting."""
         large_cells = [cells[cells[:, c.SIZE] > _MOVE_BYTES] for cells in columns]
-        futile = set(chosen).intersection(c.bytes_by_extent(large_cells)) - self._catalog.misplaced
+        futile = set(chosen).intersection(c.bytes_by_extent(large_cells))
         for extent_id in futile:
-            del self._catalog.half_dead[extent_id]  # only a hint, so it needs no entry in the journal
+            del self._catalog.half_dead[extent_id]
         return bool(futile)
 
-    # Candidates
+    def _new_extents(self, total: int, targets: list[Unit], key: GroupKey) -> list[m.StoredExtent]:
+        _, single_for = key
+        unit_ids = tuple(unit.unit_id for unit in targets)
+        extents = []
+        for extent_key, start in enumerate(range(0, total, EXTENT_BYTES), self._catalog.next_own_key):
+            extents.append(m.StoredExtent(extent_key, min(EXTENT_BYTES, total - start), unit_ids, single_for))
+        record(self._state, ch.NameExtents(len(extents)))
+        return extents
 
-    def _choose(self, candidates: Iterator[int]) -> list[int]:
-        chosen: list[int] = []
-        budget = min(_MOVE_BYTES, self._memory.scratch_for_a_move())
-        for extent_id in self._memory.movable(filter(self._is_readable, candidates)):
-            chosen.append(extent_id)
-            budget -= self._catalog.extents[extent_id].live
-            if budget <= 0 or len(chosen) == _MOVE_EXTENTS:
-                break
-        return chosen
+    # Carrying it out
 
-    def _is_readable(self, extent_id: int) -> bool:
-        return any(self._units.health[unit_id].alive for unit_id in self._catalog.extents[extent_id].stored.units)
+    def _give_orders(self, change: ch.Moved, targets: list[Unit]) -> None:
+        move = _Move(change, orders_left=len(change.extents) * len(targets))
+        self._is_moving = True
+        self._units.orders.expected.update(move.copies)
+        limits = self._memory.limits(1.0)
+        for stored, (addresses, sizes) in zip(change.extents, _ranges_by_new_extent(change), strict=True):
+            for target in targets:
+                pieces = self._pieces(addresses, sizes, target)
+                order = m.GatherExtent(stored.extent_key, stored.size, pieces, limits[target.unit_id])
+                self._units.orders.give(target.unit_id, order, functools.partial(self._on_end, move))
+        self._units.reply_soon()
 
-    def _draining(self) -> Iterator[int]:
-        draining = {unit.unit_id for unit in self._catalog.units.values() if unit.draining}
-        if not draining:
+    def _pieces(self, addresses: Ints, sizes: Ints, target: Unit) -> list[m.Piece]:
+        _, addresses, sizes = c.cut(addresses, sizes)
+        extent_ids = addresses >> EXTENT_BITS
+        offsets = addresses % EXTENT_BYTES
+        pieces = []
+        for first, end in itertools.pairwise(c.runs(extent_ids).tolist()):
+            stored = self._catalog.extents[int(extent_ids[first])].stored
+            source = nearest(self._placement.answering_holders(group_key(stored)), target).info.endpoint
+            its_offsets = offsets[first:end].tobytes()
+            pieces.append(m.Piece(source, stored.extent_key, stored.size, its_offsets, sizes[first:end].tobytes()))
+        return pieces
+
+    def _on_end(self, move: _Move, made: list[int]) -> None:
+        """What a failed move has made is still unconfirmed at its units, and so gets freed."""
+        move.orders_left -= 1
+        move.has_failed |= not made
+        if move.orders_left:
             return
-        for extent_id in self._catalog.misplaced:
-            if not draining.isdisjoint(self._catalog.extents[extent_id].stored.units):
-                yield extent_id
+        self._is_moving = False
+        self._units.orders.expected.difference_update(move.copies)
+        if move.has_failed or any(unit_id not in self._catalog.units for _, unit_id in move.copies):
+            self._paused_until = self._state.now + _PAUSE_AFTER_FAILURE
+        else:
+            record(self._state, move.change)
 
-    def _repairable(self) -> Iterator[int]:
-        """Extents that could now have more copies, or their copies on more hosts."""
-        copies = self._memory.copies
-        if copies < 2:
-            return
-        hosts = min(copies, len({unit.host for unit in self._units.usable()}))
-        for extent_id in self._catalog.misplaced:
-            stored = self._catalog.extents[extent_id].stored
-            if len(stored.units) < copies or len(self._catalog.hosts_of(stored)) < hosts:
-                yield extent_id
 
-    def _half_dead(self) -> Iterator[int]:
-        since = self._catalog.half_dead  # oldest first
-        return itertools.takewhile(lambda extent_id: since[extent_id] < self._state.now - _COMPACT_AFTER, since)
+def _ranges_by_new_extent(change: ch.Moved) -> Iterator[tuple[Ints, Ints]]:
+    """For each new extent, the addresses and sizes of the ranges that it is made of."""
+    addresses = c.ints(change.addresses)
+    sizes = c.ints(change.sizes)
+    places = c.starts(sizes)
+    origins, cut_places, sizes = c.cut(places, sizes)
+    if origins is not None:
+        addresses = addresses[origins] + cut_places - places[origins]
+    for first, end in itertools.pairwise(c.runs(cut_places >> EXTENT_BITS).tolist()):
+        yield addresses[first:end], sizes[first:end]

@@ -156,6 +156,42 @@ class RemoveUnit(Message):
     for_good: bool  # it was drained or replaced, so nobody expects it back
 
 
+class AddCopies(Message):
+    """The unit has copied these extents."""
+
+    unit_id: int
+    extent_ids: list[int]
+
+
+class DropCopies(Message):
+    """These extents have enough copies without those on these units."""
+
+    unit_ids: list[int]
+    extent_ids: list[int]
+
+
+class LoseExtents(Message):
+    """These extents had their last copies on a unit that has gone."""
+
+    unit: str
+    extent_ids: list[int]
+
+
+class NameExtents(Message):
+    """Uses up this many of the controller's own extent keys, for a move."""
+
+    count: int
+
+
+class Moved(Message):
+    """These cells, of rows with ids in `span`, now lie end to end in these extents too."""
+
+    addresses: bytes
+    sizes: bytes
+    span: tuple[int, int]
+    extents: list[m.StoredExtent]
+
+
 class LoadCheckpoint(Message):
     request: m.LoadSnapshot
     epoch: int
@@ -178,7 +214,6 @@ Change = (
     | m.Configure
     | m.Settle
     | m.Reset
-    | m.Moved
     | m.Drain
     | m.SetUnitTarget
     | Drop
@@ -198,6 +233,11 @@ Change = (
     | AddUnit
     | UpdateUnit
     | RemoveUnit
+    | AddCopies
+    | DropCopies
+    | LoseExtents
+    | NameExtents
+    | Moved
     | LoadCheckpoint
     | OpenSession
     | EndSession

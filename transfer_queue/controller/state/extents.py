@@ -2,22 +2,32 @@
 
 An extent is dead once no cell refers to it. Its key then goes into `to_free` of each unit that has a copy, and
 `handlers/membership.py` tells those units.
+
+There may be a million extents, so nothing here visits them all. Those that have the same holders form a group, and
+whether they have too few copies or too many is asked of the group.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from transfer_queue.errors import ExtentsDropped
 from transfer_queue.protocol.messages import StoredExtent, UnitInfo, UnitTarget
 
 _WASTE_WORTH_A_MOVE = 2 << 10
 
+GroupKey = tuple[tuple[int, ...], str | None]  # an extent's `units` and `single_for`
+
 
 class Extent(Struct, array_like=True, gc=False):
     stored: StoredExtent
     span: tuple[int, int]  # only rows with ids in this range refer to it
     live: int = 0  # bytes referred to; a shared value counts once per row
+
+
+class Group(Struct):
+    extent_ids: set[int] = set()
+    nbytes: int = 0
 
 
 class Unit(Struct):
@@ -38,18 +48,20 @@ class Unit(Struct):
 
 
 class Catalog(Struct):
-    replicas: int
+    replicas: int  # the setting, which may be AUTO
     units: dict[int, Unit] = {}
     extents: dict[int, Extent] = {}  # by id
     id_of_extent_key: dict[int, int] = {}  # a writer names an extent by its key, until the commit gives it an id
     half_dead: dict[int, float] = {}  # extents that are worth compacting, and since when
-    misplaced: set[int] = set()  # extents with too few copies, on too few hosts, or on a draining unit
+    groups: dict[GroupKey, Group] = {}  # none is empty
+    lost_groups: dict[GroupKey, str] = {}  # whose cells are yet to be marked as lost, and the name of the last holder
+    spares: dict[int, tuple[int, ...]] = {}  # by extent key, the units that may have a spare copy
     retired: set[str] = set()  # tokens of units that were drained or replaced, and must not come back
     missing: set[str] = set()  # names of units that died, until they return
-    hosts_wanted: int = 1  # for each extent: one for each copy, or all that there are
     nbytes: int = 0  # of all extents, each counted once
     next_extent: int = 0
     next_unit: int = 0
+    next_own_key: int = 0  # for the extents that moves make. No client has the id 0, so no writer has these keys.
     target: UnitTarget | None = None
 
     # Extents
@@ -73,9 +85,7 @@ class Catalog(Struct):
             extent_id = self.next_extent + position
             self.extents[extent_id] = Extent(stored, span)
             self.id_of_extent_key[stored.extent_key] = extent_id
-            self._count(stored, sign=1)
-            if self._is_misplaced(stored):
-                self.misplaced.add(extent_id)
+            self._enter(extent_id, stored)
             self._change_live(extent_id, referred.get(position, 0), now)
         self.next_extent += len(extents)
 
@@ -105,14 +115,31 @@ class Catalog(Struct):
         stored = self.extents.pop(extent_id).stored
         del self.id_of_extent_key[stored.extent_key]
         self.half_dead.pop(extent_id, None)
-        self.misplaced.discard(extent_id)
+        self._withdraw(extent_id, stored)
+        self.order_freed(stored.extent_key, stored.units + self.spares.pop(stored.extent_key, ()))
+
+    def _enter(self, extent_id: int, stored: StoredExtent) -> None:
+        key = group_key(stored)
+        group = self.groups.get(key)
+        if group is None:
+            group = self.groups[key] = Group()
+        group.extent_ids.add(extent_id)
+        group.nbytes += stored.size
+        self._count(stored, sign=1)
+
+    def _withdraw(self, extent_id: int, stored: StoredExtent) -> None:
+        key = group_key(stored)
+        group = self.groups[key]
+        group.extent_ids.remove(extent_id)
+        group.nbytes -= stored.size
+        if not group.extent_ids:
+            del self.groups[key]
+            self.lost_groups.pop(key, None)
         self._count(stored, sign=-1)
-        self.order_freed(stored.extent_key, stored.units)
 
     def _count(self, stored: StoredExtent, sign: int) -> None:
         self.nbytes += sign * stored.size
-        for unit_id in stored.units:
-            unit = self.units[unit_id]
+        for unit in self.holders(stored.units):
             unit.nbytes += sign * stored.size
             unit.extents += sign
 
@@ -128,42 +155,46 @@ class Catalog(Struct):
         self.units[self.next_unit] = Unit(self.next_unit, info)
         self.next_unit += 1
         self.missing.discard(info.endpoint.name)
-        if self.replicas > 1:  # it may be on a new host
-            self.review_placement()
 
-    def remove_unit(self, unit_id: int) -> list[int]:
-        """Returns the extents that are left with no copy."""
-        del self.units[unit_id]
-        without_a_copy = []
-        for extent_id, extent in self.extents.items():
-            stored = extent.stored
-            if unit_id in stored.units:
-                stored.units = tuple(other for other in stored.units if other != unit_id)
-                if not stored.units:
-                    without_a_copy.append(extent_id)
-        self.review_placement()
-        return without_a_copy
+    def remove_unit(self, unit_id: int) -> None:
+        """Its extents go on naming it, since there may be too many to change at once."""
+        name = self.units.pop(unit_id).name
+        for key in self.groups:
+            unit_ids, _ = key
+            if unit_id in unit_ids and not self.holders(unit_ids):
+                self.lost_groups[key] = name
 
     # Copies
 
-    def hosts_of(self, stored: StoredExtent) -> set[str]:
-        return {self.units[unit_id].host for unit_id in stored.units}
+    def holders(self, unit_ids: Iterable[int]) -> list[Unit]:
+        """Those of an extent's units that are still there."""
+        return [self.units[unit_id] for unit_id in unit_ids if unit_id in self.units]
 
-    def lacks_a_copy(self, stored: StoredExtent) -> bool:
-        if len(stored.units) < self.replicas:
-            return True
-        return self.hosts_wanted > 1 and len(self.hosts_of(stored)) < self.hosts_wanted
+    def add_copy(self, extent_id: int, unit_id: int) -> None:
+        stored = self.extents[extent_id].stored
+        # The journal does not say which extents were freed, so a replay may find an older copy still listed here.
+        self.units[unit_id].to_free.discard(stored.extent_key)
+        self._set_holders(extent_id, (*stored.units, unit_id))
 
-    def review_placement(self) -> None:
-        staying_hosts = {unit.host for unit in self.units.values() if not unit.draining}
-        self.hosts_wanted = min(self.replicas, len(staying_hosts))
-        self.misplaced = self._all_misplaced()
+    def drop_copies(self, extent_id: int, unit_ids: list[int]) -> None:
+        stored = self.extents[extent_id].stored
+        self._set_holders(extent_id, [unit_id for unit_id in stored.units if unit_id not in unit_ids])
+        self.order_freed(stored.extent_key, unit_ids)
 
-    def _all_misplaced(self) -> set[int]:
-        return {extent_id for extent_id, extent in self.extents.items() if self._is_misplaced(extent.stored)}
+    def note_spare(self, extent_key: int, unit: Unit) -> None:
+        """This is not in the journal. A unit drops its spare copies whenever it joins the controller again."""
+        if extent_key not in self.id_of_extent_key:
+            unit.to_free.add(extent_key)
+            return
+        unit_ids = self.spares.get(extent_key, ())
+        if unit.unit_id not in unit_ids:
+            self.spares[extent_key] = (*unit_ids, unit.unit_id)
 
-    def _is_misplaced(self, stored: StoredExtent) -> bool:
-        return self.lacks_a_copy(stored) or any(self.units[unit_id].draining for unit_id in stored.units)
+    def _set_holders(self, extent_id: int, unit_ids: Iterable[int]) -> None:
+        extent = self.extents[extent_id]
+        self._withdraw(extent_id, extent.stored)
+        extent.stored = structs.replace(extent.stored, units=tuple(filter(self.units.__contains__, unit_ids)))
+        self._enter(extent_id, extent.stored)
 
     # For tests
 
@@ -171,13 +202,26 @@ class Catalog(Struct):
         extents = self.extents.items()
         assert referred == {extent_id: extent.live for extent_id, extent in extents}
         assert self.id_of_extent_key == {extent.stored.extent_key: extent_id for extent_id, extent in extents}
-        assert self.misplaced == self._all_misplaced()
+        assert self.spares.keys() <= self.id_of_extent_key.keys()
+        self._check_groups()
         assert self.half_dead.keys() <= self.extents.keys()
         all_stored = [extent.stored for extent in self.extents.values()]
         assert self.nbytes == sum(stored.size for stored in all_stored)
-        assert all(stored.units for stored in all_stored)
         for unit in self.units.values():
             _check_unit(unit, all_stored)
+
+    def _check_groups(self) -> None:
+        expected: dict[GroupKey, Group] = {}
+        for extent_id, extent in self.extents.items():
+            group = expected.setdefault(group_key(extent.stored), Group())
+            group.extent_ids.add(extent_id)
+            group.nbytes += extent.stored.size
+        assert self.groups == expected
+        assert self.lost_groups.keys() == {key for key in self.groups if not self.holders(key[0])}
+
+
+def group_key(stored: StoredExtent) -> GroupKey:
+    return stored.units, stored.single_for
 
 
 def _check_unit(unit: Unit, all_stored: list[StoredExtent]) -> None:

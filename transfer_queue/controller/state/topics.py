@@ -7,7 +7,6 @@ Topic = Hashable
 
 ROOM = "room"  # memory may have been freed
 UNITS = "units"  # a unit has come, gone or reported, or has something to free
-MOVES = "moves"  # there may be extents to move
 LOADED = "loaded"  # a checkpoint has replaced the contents
 
 

@@ -35,7 +35,7 @@ class Capacity:
         self._state = state
         self._reviewed_at = state.now
         self.lines = Lines(state, waiting, stalls)
-        self.memory = UnitMemory(state, settings.replicas, units, self.lines)
+        self.memory = UnitMemory(state, units, self.lines)
         self.limits = CommitLimits(state, settings, self.memory, self.lines)
 
     def keep_house(self) -> None:

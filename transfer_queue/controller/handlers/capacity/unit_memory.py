@@ -1,10 +1,10 @@
-"""The units' memory: how full each may be, tickets for the puts that were turned away, and room for moves.
+"""The units' memory: how full each may be, and tickets for the puts that were turned away.
 
 A `reserve` is the share of the memory above the high-water mark that a write may use: 0 for new rows, and up to 1.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ ByUnit = dict[int, int]  # bytes, by unit id
 _KEPT_FROM_SECOND_FIELD = 0.2
 # A ticket is given back as soon as its bytes are written. This is for a writer that stops before that.
 _TICKET_SECONDS = 10.0
+# A store that turns a put away with less than this share of its memory in use has to say why.
+_LOPSIDED_SHARE = 0.8
 
 
 class Ticket(NamedTuple):
@@ -34,13 +36,13 @@ class Ticket(NamedTuple):
 
 
 class UnitMemory:
-    def __init__(self, state: State, replicas: int, units: Membership, lines: Lines) -> None:
+    def __init__(self, state: State, units: Membership, lines: Lines) -> None:
         self._state = state
         self._catalog = state.catalog
-        self._replicas = replicas
         self._units = units
         self._lines = lines
         self._tickets: dict[tuple[int, int], Ticket] = {}  # by client, and the number that it chose
+        self.owed = 0  # bytes that repairs and drains have yet to add to the hosts that stay; `Repairs` sets this
 
     # What each unit is told
 
@@ -53,15 +55,19 @@ class UnitMemory:
         return {unit_id: m.UnitLimits(capacities[unit_id], open_limits[unit_id]) for unit_id in capacities}
 
     def _room_is_spoken_for(self) -> bool:
-        if self._tickets or self._lines.anybody_waits(self._lines.for_memory()):
+        if self._tickets or self.is_awaited:
             return True
-        owed = self._owed()
-        return owed > 0 and 2 * owed > sum(self._rooms(0.0).values())
+        return self.owed > 0 and 2 * self.owed > sum(self.rooms(0.0).values())
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether some put waits for memory."""
+        return self._lines.anybody_waits(self._lines.for_memory())
 
     # Tickets
 
     def await_space(self, request: m.AwaitSpace, caller: Caller) -> ByUnit | Wait:
-        """Gives the limits that the put may write up to, once it is its turn and there is room."""
+        """Gives the limits that the put may write up to, once it is its turn and there is room. Roomiest first."""
         if not request.rows:
             raise InvalidRequest("a put needs at least one row")
         name = request.rows[0].partition
@@ -70,7 +76,8 @@ class UnitMemory:
             return Wait([topics.UNITS], sentence, UnitUnavailable, role="writer", partitions=[name])
         stage = min(map(self._fields_held, request.rows))
         reserve = _reserve_for(stage)
-        self._check_can_ever_fit(request.size + request.already_written, name, reserve)
+        wanted = self._units.wanted_for(rows.partition for rows in request.rows)
+        self._check_can_ever_fit(request.size + request.already_written, name, reserve, wanted)
         self._units.reply_soon()  # the open limits must close
 
         # A put that holds memory already, or has had its turn and been turned away after all, keeps its place.
@@ -78,12 +85,13 @@ class UnitMemory:
         # Any other gives way to puts of its own stage, and to those that are nearer to finishing their rows.
         lines_ahead = self._lines.for_memory(from_stage=stage)
         is_its_turn = keeps_place or not self._lines.must_give_way(lines_ahead, caller, request.size)
-        limits = self._limits(reserve, self._held())
-        if is_its_turn and self._fits(request.size + self._promised(stage), self._rooms(reserve)):
+        limits = self.limits(reserve)
+        rooms = self.rooms(reserve)
+        if is_its_turn and self._fits(request.size + self._promised(stage), rooms, wanted):
             self._tickets[caller.client, request.ticket] = Ticket(request.size, self._state.now + _TICKET_SECONDS)
-            return limits
+            return {unit_id: limits[unit_id] for unit_id in sorted(rooms, key=rooms.__getitem__, reverse=True)}
 
-        sentence = f"a put of {request.size:,} bytes into {name!r} waits: {self._fullness(limits)}"
+        sentence = f"a put of {request.size:,} bytes into {name!r} waits: {self._fullness(limits, wanted)}"
         wait = self._lines.wait_in(WaitingLine("memory", stage=stage), name, request.size, sentence)
         wait.goes_first = keeps_place
         return wait
@@ -107,7 +115,7 @@ class UnitMemory:
         """Room that others are about to fill. Repairs and drains come before new rows, but not before later stages."""
         promised = sum(ticket.size for ticket in self._tickets.values())
         if stage == 0:
-            promised += self._owed() // self.copies
+            promised += self.owed // self._units.wanted.copies
         return promised
 
     def _fields_held(self, rows: m.Selection) -> int:
@@ -121,74 +129,28 @@ class UnitMemory:
         fields_of_row = np.sum([column.present(slots) for column in partition.columns.values()], axis=0)
         return int(fields_of_row.min())
 
-    def _check_can_ever_fit(self, size: int, partition: str, reserve: float) -> None:
+    def _check_can_ever_fit(self, size: int, partition: str, reserve: float, wanted: m.Wanted) -> None:
         usable = self._units.usable()
         more_may_come = len(usable) < len(self._catalog.units) + len(self._catalog.missing)
         if more_may_come or any(unit.info.spills for unit in usable):
             return
         when_empty = self._limits(reserve, held=Counter())
-        if not self._fits(size, when_empty):
+        if not self._fits(size, when_empty, wanted):
             raise CapacityError(
                 f"a put of {size:,} bytes into {partition!r} can never fit: the store has room for "
-                f"{sum(when_empty.values()) // self.copies:,}; see memory_per_host and ssd_offload"
+                f"{self._most_that_fits(when_empty, wanted):,}; see memory_per_host, ssd_offload and replicas"
             )
 
-    def _fullness(self, limits: ByUnit) -> str:
+    def _fullness(self, limits: ByUnit, wanted: m.Wanted) -> str:
         usable = self._units.usable()
         used = sum(map(self._used, usable))
         allowed = sum(limits[unit.unit_id] for unit in usable)
-        return f"the store is full, with {used:,} of {allowed:,} bytes in use"
-
-    # Moves. They end below the high-water mark, and use the reserve only for the moment that a copy takes.
-
-    def check_drain(self, unit: Unit) -> None:
-        others = [other for other in self._units.usable() if other is not unit]
-        if len(others) < self._replicas:
-            raise InvalidRequest(f"without {unit.name}, too few units would be left for {self._replicas} copies")
-        if any(other.host == unit.host for other in others):
-            return  # they inherit its share of the host's memory
-        rooms = self._rooms(0.0)
-        room = sum(rooms[other.unit_id] for other in others)
-        if unit.nbytes > room:
-            raise CapacityError(f"{unit.name} holds {unit.nbytes:,} bytes, but the others have room for {room:,}")
-
-    def scratch_for_a_move(self) -> int:
-        """How many bytes one move may copy. The old and the new copies exist together until it ends."""
-        return sum(self._rooms(1.0).values()) // (2 * self._replicas)
-
-    def movable(self, extent_ids: Iterable[int]) -> Iterator[int]:
-        """The first of these extents, as many as would leave every host below its high-water mark once moved."""
-        rooms = self._rooms(0.0)
-        heir_on_host = {self._catalog.units[unit_id].host: unit_id for unit_id in rooms}
-        size = 0
-        for extent_id in extent_ids:
-            extent = self._catalog.extents[extent_id]
-            size += min(extent.live, extent.stored.size)
-            for unit_id in extent.stored.units:  # the old copies will be freed
-                heir = heir_on_host.get(self._catalog.units[unit_id].host)
-                if unit_id in rooms:
-                    rooms[unit_id] += extent.stored.size
-                elif heir is not None:
-                    rooms[heir] += extent.stored.size
-            if not self._fits_in_sum(size, self._places(rooms)):
-                return
-            yield extent_id
-
-    def _owed(self) -> int:
-        """The bytes that repairs and drains have yet to add to the hosts that stay."""
-        if not self._catalog.misplaced:
-            return 0
-        units = self._catalog.units.values()
-        staying_hosts = {unit.host for unit in units if not unit.draining}
-        there_already = sum(unit.nbytes for unit in units if unit.host in staying_hosts)
-        return max(0, self._catalog.nbytes * self.copies - there_already)
+        sentence = f"the store is full, with {used:,} of {allowed:,} bytes in use"
+        if wanted.hosts > 1 and used < allowed * _LOPSIDED_SHARE:
+            sentence += f", because too few hosts have room for the {wanted.copies} copies that replicas asks for"
+        return sentence
 
     # The arithmetic
-
-    @property
-    def copies(self) -> int:
-        """How many copies a put can make now."""
-        return min(self._replicas, len(self._units.usable()))
 
     def total(self, with_reserve: bool) -> int:
         """What all the units could hold if they were empty."""
@@ -204,6 +166,9 @@ class UnitMemory:
         units = self._catalog.units.values()
         return {unit.unit_id: self._used(unit) - self._units.last_heartbeat(unit).spill_room for unit in units}
 
+    def limits(self, reserve: float) -> ByUnit:
+        return self._limits(reserve, self._held())
+
     def _limits(self, reserve: float, held: Mapping[int, int]) -> ByUnit:
         """How full each unit may be after a write."""
         by_host: defaultdict[str, list[Unit]] = defaultdict(list)
@@ -214,36 +179,37 @@ class UnitMemory:
             limits.update(_share_host(units, reserve, {unit.unit_id: max(0, held[unit.unit_id]) for unit in units}))
         return limits
 
-    def _rooms(self, reserve: float) -> ByUnit:
+    def rooms(self, reserve: float) -> ByUnit:
         """How many more bytes each usable unit would take."""
         held = self._held()
         limits = self._limits(reserve, held)
         return {unit.unit_id: max(0, limits[unit.unit_id] - held[unit.unit_id]) for unit in self._units.usable()}
 
-    def _places(self, rooms: ByUnit) -> list[list[int]]:
+    def _places(self, rooms: ByUnit, wanted: m.Wanted) -> list[list[int]]:
         """The rooms, grouped so that each group takes one copy at most: by host if there are enough, else by unit."""
-        by_host: defaultdict[Hashable, list[int]] = defaultdict(list)
+        if wanted.hosts < wanted.copies:
+            return [[room] for room in rooms.values()]
+        by_host: defaultdict[str, list[int]] = defaultdict(list)
         for unit_id, room in rooms.items():
             by_host[self._catalog.units[unit_id].host].append(room)
-        if len(by_host) >= min(self._replicas, len(rooms)):
-            return list(by_host.values())
-        return [[room] for room in rooms.values()]
+        return list(by_host.values())
 
-    def _fits_in_sum(self, size: int, places: list[list[int]]) -> bool:
-        copies = min(self._replicas, len(places))
-        return copies > 0 and sum(min(size, sum(place)) for place in places) >= size * copies
-
-    def _fits(self, size: int, rooms: ByUnit) -> bool:
+    def _fits(self, size: int, rooms: ByUnit, wanted: m.Wanted) -> bool:
         """Whether there is room for every copy, given that an extent is never split between units."""
-        places = self._places(rooms)
-        if not self._fits_in_sum(size, places):
+        places = self._places(rooms, wanted)
+        if sum(min(size, sum(place)) for place in places) < size * wanted.copies:
             return False
         extent_size = max(1, min(size, EXTENT_BYTES))
         extents = size // extent_size
         fitting = 0
         for place in places:
             fitting += min(extents, sum(room // extent_size for room in place))
-        return fitting >= extents * min(self._replicas, len(places))
+        return fitting >= extents * wanted.copies
+
+    def _most_that_fits(self, rooms: ByUnit, wanted: m.Wanted) -> int:
+        """A place that is larger than the others still takes only one copy, so the others must take the rest."""
+        places = sorted(map(sum, self._places(rooms, wanted)), reverse=True)
+        return min(sum(places[larger:]) // (wanted.copies - larger) for larger in range(wanted.copies))
 
 
 def _reserve_for(stage: int) -> float:

@@ -6,6 +6,7 @@ for a ticket, which is room that the controller keeps for it. Tags must have bee
 
 import contextlib
 import functools
+import mmap
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -28,6 +29,11 @@ MOST_MERGED_ROWS = 64
 _MOST_MERGED_BYTES = EXTENT_BYTES // 4
 
 _ROW_ID_BYTES = 8
+
+# A large column starts on a page, so that a get can map it together with those of other puts (`mapped_reads.py`).
+_SMALLEST_ALIGNED = 256 << 10
+_PAGE = mmap.PAGESIZE
+_PADDING = memoryview(bytes(_PAGE))
 
 
 def put(session: Session, rows: RowSet, batch: Batch, deadline: Deadline, wait: bool = True) -> Op[list[m.Written]]:
@@ -134,6 +140,9 @@ def _lay_out(batch: Batch, address: int = 0) -> tuple[dict[str, Ints], list[Buff
     cells: dict[str, Ints] = {}
     parts: list[Buffer] = []
     for field, column in batch.columns.items():
+        if column.nbytes >= _SMALLEST_ALIGNED and address % _PAGE:
+            parts.append(_PADDING[address % _PAGE :])
+            address += len(parts[-1])
         if address:
             cells[field] = column.cells.copy()
             cells[field][:, ADDRESS] += address

@@ -14,6 +14,7 @@ from support import eventually
 from tensordict import TensorDict
 
 import transfer_queue as tq
+from transfer_queue.runtime import range_locks
 
 MIB = 1 << 20
 PATIENCE = 30
@@ -41,17 +42,21 @@ class Gate:
             self._opened.set()
 
 
+def gate_before_next_call(monkeypatch, module, name):
+    gate = Gate()
+    function = getattr(module, name)
+
+    def held(*args, **options):
+        gate.hold_the_first_to_come()
+        return function(*args, **options)
+
+    monkeypatch.setattr(module, name, held)
+    return gate
+
+
 def gate_before_next_copy(monkeypatch):
     """On a unit's own host, the client moves a large cell in or out of shared memory with `np.copyto`."""
-    gate = Gate()
-    copyto = np.copyto
-
-    def held_copyto(*args, **options):
-        gate.hold_the_first_to_come()
-        copyto(*args, **options)
-
-    monkeypatch.setattr(np, "copyto", held_copyto)
-    return gate
+    return gate_before_next_call(monkeypatch, np, "copyto")
 
 
 def relay(source, target, gate=None):
@@ -124,12 +129,12 @@ def assert_all_memory_comes_back(store):
 
 def test_memory_that_a_reader_is_copying_is_not_reused(start_store, monkeypatch):
     store = start_store(num_data_storage_units=1)
-    meta = store.client.put(row_of(1, MIB), partition_id="p")
+    meta = store.client.put(row_of(1, SIZE), partition_id="p")
     gate = gate_before_next_copy(monkeypatch)
     with ThreadPoolExecutor() as pool:
         read = pool.submit(store.client.get_data, meta)
         with gate.holding():
-            clear_and_reuse_the_memory(store, MIB)
+            clear_and_reuse_the_memory(store, SIZE)
         assert bytes_in(read.result()) == [1]
     assert_all_memory_comes_back(store)
 
@@ -150,7 +155,7 @@ def test_memory_that_zmq_has_yet_to_send_is_not_reused(start_store, monkeypatch)
 def test_memory_that_a_reader_is_copying_is_not_spilled(start_store, monkeypatch, tmp_path):
     offload = {"enabled": True, "path": str(tmp_path)}
     store = start_store(num_data_storage_units=1, memory_per_host="16MiB", ssd_offload=offload)
-    oldest = store.client.put(row_of(1, MIB), partition_id="p")
+    oldest = store.client.put(row_of(1, SIZE), partition_id="p")
     gate = gate_before_next_copy(monkeypatch)
     with ThreadPoolExecutor() as pool:
         read = pool.submit(store.client.get_data, oldest)
@@ -168,30 +173,35 @@ def restart_the_unit(store):
     eventually(lambda: only_unit(store).alive and only_unit(store).pid == pid)
 
 
-def test_a_reader_whose_pin_died_with_the_unit_returns_no_other_rows_bytes(start_store, monkeypatch):
+@pytest.mark.parametrize(
+    ("size", "step"), [(SIZE, (np, "copyto")), (MIB, (range_locks, "reopen"))], ids=["copying", "about to map"]
+)
+def test_a_reader_whose_pin_died_with_the_unit_returns_no_other_rows_bytes(start_store, monkeypatch, size, step):
     store = start_store(num_data_storage_units=1)
-    tq.kv_batch_put(["key"], "p", row_of(1, SIZE))
-    gate = gate_before_next_copy(monkeypatch)
+    tq.kv_batch_put(["key"], "p", row_of(1, size))
+    gate = gate_before_next_call(monkeypatch, *step)
     with ThreadPoolExecutor() as pool:
         read = pool.submit(tq.kv_batch_get, ["key"], "p")
         with gate.holding():
             restart_the_unit(store)
-            clear_and_reuse_the_memory(store, SIZE)
-            tq.kv_batch_put(["key"], "p", row_of(4, SIZE))
+            clear_and_reuse_the_memory(store, size)
+            tq.kv_batch_put(["key"], "p", row_of(4, size))
         assert bytes_in(read.result()) == [4]
     assert_all_memory_comes_back(store)
 
 
-def test_a_writer_whose_pin_died_with_the_unit_spoils_no_row(start_store, monkeypatch, tmp_path):
+@pytest.mark.parametrize("step", [(np, "copyto"), (range_locks, "lock")], ids=["copying", "about to lock"])
+def test_a_writer_whose_pin_died_with_the_unit_spoils_no_row(start_store, monkeypatch, tmp_path, step):
     """The restarted unit spills the writer's unfinished extent, and would then give its pages to other rows."""
     offload = {"enabled": True, "path": str(tmp_path)}
     store = start_store(num_data_storage_units=1, memory_per_host="16MiB", ssd_offload=offload)
-    gate = gate_before_next_copy(monkeypatch)
+    others = [store.client.put(row_of(2, MIB), partition_id="p")]
+    gate = gate_before_next_call(monkeypatch, *step)
     with ThreadPoolExecutor() as pool:
         write = pool.submit(store.client.put, row_of(1, MIB), partition_id="p")
         with gate.holding():
             restart_the_unit(store)
-            others = [store.client.put(row_of(2, MIB), partition_id="p") for _ in range(16)]
+            others += [store.client.put(row_of(2, MIB), partition_id="p") for _ in range(16)]
             eventually(lambda: only_unit(store).spilled)
             restart_the_unit(store)
             others += [store.client.put(row_of(2, MIB), partition_id="p") for _ in range(4)]

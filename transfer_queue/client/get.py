@@ -1,4 +1,4 @@
-"""A get: ask the controller where the rows' cells are, and copy their bytes from the units into new buffers.
+"""A get: ask the controller where the rows' cells are, and copy or map their bytes from the units.
 
 Extents never change, so a get needs no lock. But a row may be overwritten or moved between the two steps, and its old
 extent freed. The get then starts again. It also does so, until its deadline, while a unit that it needs is away.
@@ -12,6 +12,7 @@ import numpy as np
 
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.drivers.steps import Backoff, Op
+from transfer_queue.client.mapped_reads import SMALLEST_MAPPED_FIELD
 from transfer_queue.client.ranges import BUFFER_BITS
 from transfer_queue.client.read_extents import ExtentMissing, read_cells, read_ranges
 from transfer_queue.client.row_set import RowSet
@@ -116,11 +117,10 @@ def _read_columns(
     """Reads each field into one buffer. The cells of the columns that it returns have addresses in those buffers."""
     if not located:
         return {}
-    any_column = next(iter(located.values()))
-    if len(any_column.cells) == 1:
+    if _is_one_small_row(located):
         return _read_one_row(session, located, extents, allocate, deadline)
 
-    columns = {}
+    cells_by_field = {}
     field_buffers: list[Buffer] = []
     ranges_by_field = []
     for field, stored in located.items():
@@ -128,15 +128,24 @@ def _read_columns(
         addresses, sizes, offsets, total = arrange(cells)
         places = offsets + (len(field_buffers) << BUFFER_BITS)
         ranges_by_field.append((addresses, sizes, places))
-        buffer = allocate(field, stored.cells, stored.varying, total)
-        field_buffers.append(buffer)
-        columns[field] = Column(cells, [buffer], stored.varying)
+        field_buffers.append(allocate(field, stored.cells, stored.varying, total))
+        cells_by_field[field] = cells
     if len(ranges_by_field) == 1:
         addresses, sizes, places = ranges_by_field[0]
     else:
         addresses, sizes, places = map(np.concatenate, zip(*ranges_by_field))
-    read_ranges(session, field_buffers, addresses, sizes, places, extents, deadline)
+    read_ranges(session, field_buffers, addresses, sizes, places, extents, deadline, may_map=True)
+    columns = {}
+    for (field, cells), buffer in zip(cells_by_field.items(), field_buffers):
+        columns[field] = Column(cells, [buffer], located[field].varying)
     return columns
+
+
+def _is_one_small_row(located: LocatedColumns) -> bool:
+    for stored in located.values():
+        if len(stored.cells) != 1 or stored.cells.item(SIZE) >= SMALLEST_MAPPED_FIELD:
+            return False
+    return True
 
 
 def _read_one_row(

@@ -1,11 +1,15 @@
-"""Copies bytes out of extents, each from the best unit that has a copy. Gets, moves and saves all read this way."""
+"""Reads bytes out of extents, each from the best unit that has a copy. Gets and saves all read this way."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from transfer_queue.client import mapped_reads
 from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.local_arena import LocalArena
+from transfer_queue.client.mapped_reads import SMALLEST_MAPPED_FIELD, MappedField
 from transfer_queue.client.ranges import BUFFER_BITS, Ranges, plan_ranges, split_into_requests
 from transfer_queue.client.session import Session
 from transfer_queue.client.unit_client import UnitClient
@@ -46,17 +50,86 @@ def read_ranges(
     places: Ints,
     extents: dict[int, m.StoredExtent],
     deadline: Deadline,
+    may_map: bool = False,
 ) -> None:
     """Copies each range of the store to its place in the buffers. Raises ExtentMissing if it must be located again.
 
     A place is `index << BUFFER_BITS | offset`, where the index is that of a buffer. `extents` are by their ids.
+    With `may_map`, a buffer in the list may be replaced by a mapping that has its bytes already.
     """
     if not sizes.any():
         return
     extent_ids, ranges = plan_ranges(addresses, sizes, places)
     stored = [extents[extent_id] for extent_id in extent_ids]
     sources = [_choose_source(session, extent) for extent in stored]
+    if may_map and max(map(len, buffers)) >= SMALLEST_MAPPED_FIELD:
+        ranges = _map_fields(session, buffers, ranges, stored, sources, deadline)
+    if len(ranges.size):
+        _copy_ranges(session, buffers, ranges, stored, sources, deadline)
 
+
+def _map_fields(
+    session: Session,
+    buffers: list[Buffer],
+    ranges: Ranges,
+    stored: list[m.StoredExtent],
+    sources: list[m.UnitEntry],
+    deadline: Deadline,
+) -> Ranges:
+    """Replaces each buffer that can be mapped, and returns the ranges that must still be copied."""
+    is_near = np.array([_uses_shared_memory(session, [unit]) for unit in sources])
+    fields = mapped_reads.reserve(mapped_reads.plan_layouts(ranges, buffers, is_near))
+    extents_by_unit: defaultdict[int, set[int]] = defaultdict(set)
+    for field in fields:
+        for piece in field.layout.pieces:
+            extents_by_unit[sources[piece.extent].unit_id].add(piece.extent)
+    for its_extents in extents_by_unit.values():
+        extent_keys = {index: stored[index].extent_key for index in its_extents}
+        fields = _map_from_unit(session, sources[min(its_extents)], extent_keys, fields, deadline)
+    if not fields:
+        return ranges
+
+    is_copied = np.ones(len(buffers), bool)
+    for field in fields:
+        buffers[field.layout.buffer] = field.contents()
+        is_copied[field.layout.buffer] = False
+    copied = ranges.select(np.flatnonzero(is_copied[ranges.buffer]))
+    return Ranges.concat([copied, *(field.layout.rest for field in fields)]).in_address_order()
+
+
+def _map_from_unit(
+    session: Session, unit: m.UnitEntry, extent_keys: dict[int, int], fields: list[MappedField], deadline: Deadline
+) -> list[MappedField]:
+    """Maps the fields' pieces of these extents, which are by their indexes. Returns the fields that miss none."""
+    failed: set[MappedField] = set()
+
+    def map_pieces(arena: LocalArena, arena_offsets: list[int]) -> None:
+        starts = dict(zip(extent_keys, arena_offsets))
+        for field in fields:
+            try:
+                field.map_from(arena, starts)
+            except OSError:  # The process is short of descriptors, mappings or locks.
+                failed.add(field)
+
+    try:
+        was_lent = session.unit_client(unit).lend(
+            [*extent_keys.values()], map_pieces, session.unit_check(unit, deadline)
+        )
+    except Disconnected:
+        raise ExtentMissing(unit.endpoint) from None
+    if not was_lent:
+        failed.update(field for field in fields if any(piece.extent in extent_keys for piece in field.layout.pieces))
+    return [field for field in fields if field not in failed]
+
+
+def _copy_ranges(
+    session: Session,
+    buffers: list[Buffer],
+    ranges: Ranges,
+    stored: list[m.StoredExtent],
+    sources: list[m.UnitEntry],
+    deadline: Deadline,
+) -> None:
     def read_request(request: Ranges) -> None:
         unit = sources[request.extent[0]]
         used = [0]

@@ -133,6 +133,16 @@ class UnitClient:
             # An extent is not in memory. The unit can still send it, if it has only been spilled to disk.
         return self._over_tcp(self._dealers, functools.partial(read_frames, extent_keys, ranges, buffers), check)
 
+    def lend(self, extent_keys: list[int], use: Callable[[LocalArena, list[int]], None], check: Check) -> bool:
+        """Pins the extents, and calls `use` with the arena and their offsets in it, so that it can lock their pages.
+
+        Returns False if that can't be done: an extent is not in memory, or there are no locks, or no shared memory.
+        """
+        arena = self.arena(check)
+        if arena is None or not arena.can_lock:
+            return False
+        return self._while_pinned(arena, m.Pin(extent_keys), lambda offsets, _: use(arena, offsets), check)
+
     def read_inline(self, ranges: list[tuple[int, int, int]], buffers: list[Buffer], check: Check) -> bool:
         """As `read`, for a few small ranges that each fill one buffer. A range is an extent_key, offset and size."""
         found = self._ask_inline(m.ReadInline(ranges), _INLINE_REPLY, check)

@@ -27,6 +27,14 @@ class AddressRange:
         """Maps the start of the file at the start of the range. Writes go to the file."""
         libc.map_at(self.address, size, mmap.MAP_SHARED, descriptor, 0)
 
+    def map_blank(self, size: int) -> None:
+        """Makes the start of the range ordinary memory, which takes up nothing until it is written."""
+        libc.map_at(self.address, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+    def map_private(self, offset: int, size: int, descriptor: int, start: int) -> None:
+        """Maps the file from `start` on, at this offset. A page is copied when it is first written."""
+        libc.map_at(self.address + offset, size, mmap.MAP_PRIVATE, descriptor, start)
+
     def view(self, offset: int, size: int) -> memoryview:
         """Every page of these bytes must have been mapped."""
         return np.asarray(_Window(self, self.address + offset, size)).data

@@ -63,9 +63,9 @@ MUTANTS = {
         ],
     ),
     "each-take-rescans-all-rows": Mutant(
-        path="controller/state/ready.py",
-        right="log.since(self._position,",
-        wrong="log.since(None,",
+        path="controller/state/index.py",
+        right="if self._log_position < log.start:",
+        wrong="if self._log_position < log.end:",
         tests=[f"{WORK}::test_a_take_does_not_go_through_all_the_rows"],
     ),
     "puts-are-never-merged": Mutant(

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from transfer_queue.checks import as_fields, as_keys, as_name, as_names
+from transfer_queue.checks import as_fields, as_keys, as_name
+from transfer_queue.client.clearing import clear_request
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.drivers.asynchronous import both
 from transfer_queue.client.drivers.steps import Op
@@ -252,10 +253,8 @@ def _kv_clear(
     """Removes these keys, those of them that match `where`, or with no keys all rows that match."""
     if keys is None and not where:
         raise InvalidRequest("kv_clear needs keys or a where; clear_partition removes everything")
-    rows = m.Selection(as_name(partition_id, "partition_id"))
-    if keys is not None:
-        rows.keys = as_names(keys, "key")
-    yield from get_client().connection.call(m.Clear([rows], wrap_where(where)), m.Amount, timeout)
+    request = clear_request(as_name(partition_id, "partition_id"), keys, where)
+    yield from get_client().connection.call(request, m.Amount, timeout)
 
 
 def _kv_wait(

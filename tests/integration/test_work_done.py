@@ -71,7 +71,9 @@ def test_a_take_does_not_go_through_all_the_rows(start_store, tmp_path):
     add_rows(rows)
     allocated()
     client.get_meta(["x"], 4, "p", task_name="train")
-    assert allocated() > rows  # a task's first take does go through them, and the probe sees that
+    allocated()
+    client.check_consumption_status("train", "p")
+    assert allocated() > rows  # this does go through them, and the probe sees that
 
     costs = []
     for _ in range(10):

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 
 import msgspec
 import numpy as np
@@ -24,6 +25,8 @@ LOG = logging.getLogger("controller")
 
 
 class Machine:
+    settles = True  # whether long work is finished after every turn
+
     def __init__(self, **settings):
         self.now, self.settings = 1000.0, ControllerSettings(**settings)
         self.controller = ControllerMachine(
@@ -67,7 +70,10 @@ class Machine:
         self.last_seq = seq or next(self.seqs)
         call = m.Call(client, self.links[client], self.last_seq, request, timeout, notices=list(notices))
         answer = self.controller.on_call(msgspec.msgpack.decode(encode(call), type=m.Call), self.now)
+        answer = joined(answer)
         self.collect()
+        if self.settles and m.decode_answer(answer).parked:
+            return self.pushed.pop(self.last_seq, answer)
         return answer
 
     def call(self, request, reply=object, **options):
@@ -83,6 +89,8 @@ class Machine:
             self.collect()
 
     def collect(self):
+        if self.settles:
+            self.settle()
         outputs = self.controller.outputs
         self.controller.outputs = Outputs()
         self.journal += map(encode, outputs.entries)
@@ -90,9 +98,17 @@ class Machine:
         for client, payload in outputs.pushes:
             if client is None:
                 continue
+            payload = joined(payload)
             message = msgspec.msgpack.decode(payload, type=m.Answer | m.StillWriting)
             if isinstance(message, m.Answer):
                 self.pushed[message.seq] = payload
+
+    def settle(self):
+        """Does slices until no long work is left. The clock stands still."""
+        while self.controller.is_busy:
+            if self.controller.wake_at > self.now:  # a forked child is at work
+                time.sleep(0.001)
+            self.controller.on_time(self.now)
 
     def snapshot(self):
         self.saved, self.journal = encode((self.state.deployment, self.state.snapshot())), []
@@ -128,6 +144,12 @@ class Machine:
         rows = self.call(m.Take(partition, task, list(fields), count, **options), m.Rows, client=client)
         self.last_rows = rows
         return ids_of(rows)
+
+
+def joined(payload):
+    if isinstance(payload, list):
+        return b"".join(payload)
+    return payload
 
 
 def opened(payload, reply):

@@ -62,7 +62,9 @@ class TableAndDict:
 
     def renumber(self):
         kept = [slot for slot in range(self.span) if self.random.random() < 0.8]
-        self.table.renumber(as_slots(kept))
+        source = self.table
+        self.table = SlotTable(np.int64, self.width)
+        self.table.copy_from(source, as_slots(kept), np.arange(len(kept)))
         self.values = {new: self.values[old] for new, old in enumerate(kept) if old in self.values}
 
     def widen(self):

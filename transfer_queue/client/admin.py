@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from transfer_queue.checks import as_name, as_names
+from transfer_queue.client.clearing import clear_request
 from transfer_queue.client.connection import Connection
 from transfer_queue.client.deadline import Deadline
 from transfer_queue.client.drivers.blocking import run
@@ -25,7 +26,6 @@ from transfer_queue.protocol import reports as r
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import MAX_COUNT
 from transfer_queue.protocol.tags import wrap_tags
-from transfer_queue.protocol.where import wrap_where
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -235,8 +235,10 @@ class Admin:
         has_selection = keys is not None or where is not None or lost
         if not has_selection and not dry_run:
             return self._call(m.ClearPartition(name), m.Amount)
-        rows = m.Selection(name, _optional_names(keys, "key"))
-        return self._call(m.Clear([rows], wrap_where(where), dry_run=dry_run, only_lost=lost), m.Amount)
+        request = clear_request(name, keys, where)
+        request.dry_run = dry_run
+        request.only_lost = lost
+        return self._call(request, m.Amount)
 
     def save_checkpoint(
         self,

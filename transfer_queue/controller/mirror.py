@@ -11,6 +11,7 @@ standby fails, the mirror replaces it. With no volunteer left, it claims a term 
 import functools
 import itertools
 import math
+import os
 import secrets
 import time
 from collections import deque
@@ -23,6 +24,7 @@ from transfer_queue.controller.seat import Seat
 from transfer_queue.net.server import Peer, Server
 from transfer_queue.protocol import standby as s
 from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.framing import Payload
 from transfer_queue.protocol.values import encode
 
 _RENEW_SECONDS = 0.5  # how often an idle controller renews its mandate
@@ -66,7 +68,7 @@ class Mirror:
         self._numbers = itertools.count(1)
         self._last_change = 0  # the number of the order that has the latest change
         self._confirmed = 0
-        self._held: deque[tuple[int, Peer, bytes]] = deque()  # each with the order that it waits for
+        self._held: deque[tuple[int, Peer, Payload]] = deque()  # each with the order that it waits for
         self._waited = 0.0  # for the standby, not counting the time that this thread was busy
         self._ticked_at = time.monotonic()
         journal.watcher = self
@@ -94,7 +96,7 @@ class Mirror:
 
     # What the controller says
 
-    def send(self, peer: Peer, payload: bytes) -> None:
+    def send(self, peer: Peer, payload: Payload) -> None:
         """Sends this once the standby has every change that the journal has now."""
         if not self._held and self._may_tell_of(self._last_change):
             self._server.send(peer, payload)
@@ -241,7 +243,8 @@ class Mirror:
 
 def _upload(path: Path, name: str) -> Iterator[_Order]:
     """The orders that write the file as it is now, under this name. It is opened at once, since it may be replaced."""
-    return _pieces(path.open("rb"), path.stat().st_size, name)
+    file = path.open("rb")
+    return _pieces(file, os.fstat(file.fileno()).st_size, name)
 
 
 def _pieces(file: BinaryIO, size: int, name: str) -> Iterator[_Order]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from transfer_queue.controller.state.slices import Work
 from transfer_queue.controller.state.topics import KeyWritten, Topic
 from transfer_queue.errors import TimedOut, TransferQueueError
 from transfer_queue.protocol import messages as m
@@ -39,6 +40,7 @@ class Wait:
     size: int = 0  # for a put, how much of the limit it needs
     recheck: Callable[[], "Wait | None"] | None = None  # cheaper than trying: gives None if a try is worth it
     ends_when_woken: bool = False  # the announcement is all that it waits for
+    answer: bytes | None = None  # it has been served already, and gets this when it is woken or at its deadline
     keeps: object = None  # a ready set that must last as long as the wait
 
     def failure(self, waited: float) -> TransferQueueError:
@@ -46,6 +48,15 @@ class Wait:
         if not isinstance(reason, str):
             reason = reason().sentence
         return self.error(f"gave up after {waited:.3g} s: {reason}")
+
+
+@dataclass(slots=True)
+class Job:
+    """Long work, part done."""
+
+    work: Work[object]
+    due: float  # when it next has something to do
+    rows_put: int  # into the store, by the time of its last slice
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +67,7 @@ class Parked:
     deadline: float
     wait: Wait
     order: int = 0  # among all calls, by when it was parked
+    job: Job | None = None  # while it has one, it is neither tried again nor timed out
 
     @property
     def queue(self) -> Hashable:
@@ -96,6 +108,9 @@ class WaitingRoom:
         if len(self._deadlines) > 2 * self._count + 64:
             self._deadlines = [(other.deadline, other.order, other) for other in self if other is not call]
             heapq.heapify(self._deadlines)
+        self.watch_deadline(call)
+
+    def watch_deadline(self, call: Parked) -> None:
         heapq.heappush(self._deadlines, (call.deadline, call.order, call))
 
     def refile(self, call: Parked, wait: Wait) -> None:
@@ -154,14 +169,14 @@ class WaitingRoom:
         deadline, _, _ = self._deadlines[0]
         return deadline
 
-    def pop_expired(self, now: float) -> Iterator[Parked]:
+    def expired(self, now: float) -> Iterator[Parked]:
+        """Gives each call once, unless `watch_deadline` is called for it again."""
         while self.next_deadline <= now:
             _, _, call = heapq.heappop(self._deadlines)
-            if self._has(call):
-                self.remove(call.caller)
+            if self.has(call) and call.job is None:
                 yield call
 
-    def _has(self, call: Parked) -> bool:
+    def has(self, call: Parked) -> bool:
         return self._by_client.get(call.caller.client, {}).get(call.caller.seq) is call
 
     def _join_queue(self, call: Parked) -> None:

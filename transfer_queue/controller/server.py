@@ -26,6 +26,7 @@ from transfer_queue.net.listening import Interface
 from transfer_queue.net.server import Malformed, Peer, Server, decode
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
+from transfer_queue.protocol.framing import Payload
 from transfer_queue.protocol.limits import MAX_CONTROLLER_MESSAGE
 from transfer_queue.protocol.reports import ControllerStatus
 from transfer_queue.protocol.standby import ENDPOINT_FILE, Confirm, Volunteer
@@ -205,6 +206,8 @@ class ControllerServer(Server):
         self._folder.touch()
         if self._journal.is_on_disk and (self._folder.path / ENDPOINT_FILE).exists():
             return
+        if self._journal.state.unswept:  # a snapshot must wait for that
+            return
         try:
             self._folder.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.path.mkdir(mode=0o700, exist_ok=True)
@@ -245,8 +248,8 @@ class ControllerServer(Server):
             return
         outputs = self._machine.outputs
         if self._unsent:
-            for peer, payload in self._unsent:
-                self._tell(peer, payload)
+            for peer, answer in self._unsent:
+                self._tell(peer, answer)
             self._unsent.clear()
         if outputs.pushes:
             for client, payload in outputs.pushes:
@@ -258,7 +261,7 @@ class ControllerServer(Server):
                     self._tell(self._unit_streams[token], encode(reply))
             outputs.heartbeat_replies.clear()
 
-    def _push(self, client: int | None, payload: bytes) -> None:
+    def _push(self, client: int | None, payload: Payload) -> None:
         """On one client's lifeline, or with None, on all."""
         if client is None:
             for peer in self._lifelines.values():

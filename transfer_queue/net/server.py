@@ -8,20 +8,22 @@ import contextlib
 import errno
 import functools
 import logging
+import mmap
 import resource
 import selectors
 import socket
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
 from transfer_queue.net.listening import BACKLOG
 from transfer_queue.net.stream import MAX_GREETING, objection, tune_tcp
-from transfer_queue.protocol.framing import HEADER, framed
+from transfer_queue.protocol.framing import HEADER, Payload, framed
 from transfer_queue.runtime.threads import supervised
 
 T = TypeVar("T")
@@ -32,6 +34,8 @@ _LONGEST_WAIT_SECONDS = 1.0
 _NO_DESCRIPTOR_PAUSE_SECONDS = 0.001
 _FIRST_READ_BYTES = 1 << 16
 _LATER_READ_BYTES = 1 << 20
+# A longer message is never copied whole, and a turn of the loop sends no more of it than this. Either would be a pause.
+_LARGE_BYTES = 1 << 20
 
 
 class Malformed(Exception):
@@ -52,7 +56,9 @@ class Peer:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.incoming = bytearray()
-        self.outgoing = bytearray()
+        self.large: memoryview | None = None  # room for a large message that is arriving
+        self.large_received = 0
+        self.outgoing: deque[bytes | memoryview] = deque()
         self.admitted = False
         self.closed = False
 
@@ -114,12 +120,17 @@ class Server(ABC):
         self._wake_sender.close()
         self._selector.close()
 
-    def send(self, peer: Peer, payload: bytes) -> None:
+    def send(self, peer: Peer, payload: Payload) -> None:
         """Sends as much as the socket takes now, and the rest when it has room."""
         if peer.closed:
             return
         was_backed_up = bool(peer.outgoing)
-        peer.outgoing += framed(payload)
+        if isinstance(payload, list):
+            peer.outgoing += [HEADER.pack(sum(map(len, payload))), *payload]
+        elif len(payload) > _LARGE_BYTES:
+            peer.outgoing += [HEADER.pack(len(payload)), payload]
+        else:
+            peer.outgoing.append(framed(payload))
         if was_backed_up:
             return
         self._flush(peer)
@@ -207,19 +218,23 @@ class Server(ABC):
 
     def _read(self, peer: Peer) -> None:
         try:
-            data = peer.socket.recv(_read_size(peer))
+            received = _receive(peer)
         except BlockingIOError:
             return
         except OSError:
-            data = b""
-        if not data:
-            if peer.incoming or not peer.admitted:
+            received = 0
+        if not received:
+            if peer.incoming or peer.large is not None or not peer.admitted:
                 self.count_refusal("a stream ended part-way")
             self.drop(peer)
             return
-        peer.incoming += data
         try:
-            self._deliver(peer)
+            if peer.large is None:
+                self._deliver(peer)
+            elif peer.large_received == len(peer.large):
+                payload = cast(bytes, peer.large)  # It is only decoded.
+                peer.large = None
+                self.on_message(peer, payload)
         except Malformed as error:
             self.count_refusal(error)
             self.drop(peer)
@@ -236,6 +251,8 @@ class Server(ABC):
                 raise Malformed(f"a message of {size:,} bytes is too large")
             end = HEADER.size + size
             if len(buffer) < end:
+                if size > _LARGE_BYTES:
+                    _start_large(peer, size)
                 return
             payload = bytes(buffer[HEADER.size : end])
             del buffer[:end]
@@ -254,13 +271,42 @@ class Server(ABC):
         del self._strangers[peer]
 
     def _flush(self, peer: Peer) -> None:
+        outgoing = peer.outgoing
+        allowed = _LARGE_BYTES
         try:
-            sent = peer.socket.send(peer.outgoing)
-            del peer.outgoing[:sent]
+            while outgoing and allowed > 0:
+                piece = outgoing[0]
+                if len(piece) > allowed:
+                    piece = memoryview(piece)[:allowed]
+                sent = peer.socket.send(piece)
+                allowed -= sent
+                if sent == len(outgoing[0]):
+                    outgoing.popleft()
+                else:
+                    outgoing[0] = memoryview(outgoing[0])[sent:]
         except BlockingIOError:
             pass
         except OSError:  # The next read will find that the stream has ended.
-            peer.outgoing.clear()
+            outgoing.clear()
+
+
+def _start_large(peer: Peer, size: int) -> None:
+    """The rest is read straight into its place. A page of that takes memory only once bytes have come for it."""
+    peer.large = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    peer.large_received = len(peer.incoming) - HEADER.size
+    peer.large[: peer.large_received] = peer.incoming[HEADER.size :]
+    peer.incoming.clear()
+
+
+def _receive(peer: Peer) -> int:
+    """Returns how many bytes came."""
+    if peer.large is None:
+        data = peer.socket.recv(_read_size(peer))
+        peer.incoming += data
+        return len(data)
+    received = peer.socket.recv_into(peer.large[peer.large_received : peer.large_received + _LATER_READ_BYTES])
+    peer.large_received += received
+    return received
 
 
 def _read_size(peer: Peer) -> int:

@@ -100,7 +100,8 @@ class Stream:
         while len(buffer) < _end_of_message(buffer):
             buffer += self._read(_LATER_READ_BYTES, check)
         end = _end_of_message(buffer)
-        payload = bytes(buffer[HEADER.size : end])
+        with memoryview(buffer) as view:
+            payload = bytes(view[HEADER.size : end])
         del buffer[:end]
         return payload
 

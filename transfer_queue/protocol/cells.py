@@ -12,6 +12,9 @@ In the store, an address has an extent's id in its high bits and an offset into 
 of one put have consecutive ids, so a cell may run on from one extent into the next.
 """
 
+import contextlib
+import math
+import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +27,6 @@ from transfer_queue.protocol.messages import Cells
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
-Objects = NDArray[np.object_]
 
 # The positions in a cell's line. The shape takes up the rest of the line.
 ADDRESS = 0
@@ -90,6 +92,10 @@ _SHARED_BY_SHIFT = 24
 _INT_BYTES = 8
 _FEW_ROWS_TO_SEND = 16  # so few cells are sent in full, without looking for a pattern in them
 _FEW_CELLS_TO_COUNT = 32  # for so few cells, numpy's fixed costs would be more than a loop in Python
+
+_LEAST_BYTES_TO_RESERVE = 2 << 20
+_BYTES_RESERVED = 2 << 30
+_MAP_NORESERVE = 0x4000  # `mmap` names it only from Python 3.13
 
 
 def make_kind(code: int, rank: int = 0, nested_axis: int | None = None, shared_by: int = 0) -> int:
@@ -355,14 +361,44 @@ def find(haystack: Ints, needles: Ints) -> tuple[Ints, Bools]:
     return positions, haystack[positions] == needles
 
 
+def first_marked(mask: Bools, count: int) -> Ints:
+    """The positions of the mask's first so many marks. It reads little more of the mask than it must."""
+    if not count or not len(mask):
+        return NOTHING
+    first = int(mask.argmax())
+    window = 2 * count
+    while True:
+        found = mask[first : first + window].nonzero()[0]
+        if len(found) >= count or first + window >= len(mask):
+            return found[:count] + first
+        window *= 4
+
+
 def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
-    """The array if it has at least this many lines, or else a longer copy. The new lines hold zero, or None."""
+    """The array if it has at least this many lines, or else a longer one that starts with it, and then holds zeros."""
     if length <= len(array):
         return array
     shape = (max(length, 2 * len(array)), *array.shape[1:])
-    if array.dtype == object:
-        larger = np.empty(shape, object)
-    else:
-        larger = np.zeros(shape, array.dtype)
+    if isinstance(array.base, _Reservation) and math.prod(shape) * array.itemsize <= len(array.base):
+        return np.ndarray(shape, array.dtype, array.base)
+    larger = growable_zeros(shape, array.dtype)
     larger[: len(array)] = array
     return larger
+
+
+class _Reservation(mmap.mmap):
+    """Addresses for an array to grow into. A page takes memory only once it is written."""
+
+
+def growable_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A large array gets addresses for many times its size, so that `grown` need not pause to copy it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_BYTES_TO_RESERVE:
+        return np.zeros(shape, dtype)
+    try:
+        reservation = _Reservation(-1, max(_BYTES_RESERVED, 8 * size), mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    except OSError:  # the host limits addresses, and not only memory
+        return np.zeros(shape, dtype)
+    with contextlib.suppress(OSError, AttributeError):  # With huge pages, a fork has far fewer to share.
+        reservation.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, reservation)

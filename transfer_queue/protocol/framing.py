@@ -3,6 +3,9 @@
 import struct
 
 HEADER = struct.Struct("<I")
+LARGEST_PAYLOAD = (1 << 32) - 1
+
+Payload = bytes | list[bytes]  # a long message may be in pieces
 
 
 def framed(payload: bytes) -> bytes:

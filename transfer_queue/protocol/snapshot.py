@@ -4,9 +4,9 @@ These structs are a stored format. They are written with field names. Any change
 checkpoints, and a migration such as `snapshot_v1`.
 """
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
-from transfer_queue.protocol.messages import Cells, PlanSpec, Tag
+from transfer_queue.protocol.messages import Cells, PlanSpec
 
 
 class Policy(Struct):
@@ -38,8 +38,9 @@ class PartitionSnapshot(Struct):
     ids: bytes
     ordinals: bytes
     born: bytes  # float64 per row
-    keys: list[str | None]
-    tags: list[Tag | None]
+    # Each is a list with an item for every row, which may be None. They are long, so only who needs them decodes them.
+    keys: Raw
+    tags: Raw
     columns: dict[str, Cells]
     tasks: dict[str, TaskSnapshot]
     lost_on: list[str]

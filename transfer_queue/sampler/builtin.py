@@ -12,7 +12,7 @@ import numpy as np
 
 from transfer_queue.checks import at_least
 from transfer_queue.errors import InvalidRequest
-from transfer_queue.protocol.cells import Ints, Objects
+from transfer_queue.protocol.cells import Ints
 from transfer_queue.sampler import pickers
 from transfer_queue.sampler.balance import balanced_shares
 from transfer_queue.sampler.base import BaseSampler
@@ -154,7 +154,10 @@ class _ListedRows:
         tags_by_id = {}
         if partition is not None:
             tags_by_id = partition.get_custom_meta(ids)
-        self.tags: Objects = np.fromiter(map(tags_by_id.get, ids), object, len(ids))
+        self._tags = list(map(tags_by_id.get, ids))
+
+    def tags(self, slots: Ints) -> list[Any]:
+        return [self._tags[slot] for slot in slots.tolist()]
 
     def lengths(self, field: str, slots: Ints) -> Ints:
         if self._partition is None:

@@ -7,12 +7,12 @@ A picker knows a row by its slot: its position in the partition's arrays, where 
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from transfer_queue.protocol.cells import NOTHING, Bools, Ints, Objects, grown
+from transfer_queue.protocol.cells import NOTHING, Bools, Ints, first_marked, grown
 from transfer_queue.protocol.tags import comparable
 from transfer_queue.protocol.values import Unopened, encode
 
@@ -26,14 +26,16 @@ class PickableRows(Protocol):
 
     size: int
     ordinals: Ints  # how many rows were added to the partition before each
-    tags: Objects
+
+    def tags(self, slots: Ints) -> Sequence[Any]:
+        """Each row's tag, which is empty or None if it has none."""
 
     def lengths(self, field: str, slots: Ints) -> Ints: ...
 
 
 def tag_values(rows: PickableRows, slots: Ints, name: str) -> list[Any]:
     """Returns each row's value of one entry of its tag, or None where it has none."""
-    return [comparable(tag.get(name)) if tag else None for tag in rows.tags[slots].tolist()]
+    return [comparable(tag.get(name)) if tag else None for tag in rows.tags(slots)]
 
 
 def as_number(value: Any, default: float) -> float:
@@ -77,21 +79,17 @@ class SlotSet:
 
     def first(self, count: int) -> Ints:
         """Returns the lowest `count` members, or all if there are fewer."""
-        window = 2 * count
-        count = min(count, self.count)
-        if not count:
-            return NOTHING
-        self._lowest += int(self.mask[self._lowest :].argmax())
-        while True:
-            found = self.mask[self._lowest : self._lowest + window].nonzero()[0]
-            if len(found) >= count:
-                return found[:count] + self._lowest
-            window *= _WINDOW_GROWTH
+        slots = first_marked(self.mask[self._lowest :], min(count, self.count)) + self._lowest
+        if len(slots):
+            self._lowest = int(slots[0])
+        return slots
 
 
 class Oldest:
     """Picks the oldest rows first. It is also the base of the other pickers."""
 
+    # Whether it reads the rows' tags. Only such a picker may pick a row before an older one.
+    READS_TAGS = False
     # For `nbytes`: how many masks the picker keeps, and about how much else for each ready row.
     _MASKS = 1
     _BYTES_PER_READY_ROW = 0
@@ -104,6 +102,10 @@ class Oldest:
     def nbytes(self) -> int:
         """About how much memory the index takes."""
         return self.ready.mask.nbytes * self._MASKS + self.ready.count * self._BYTES_PER_READY_ROW
+
+    def nbytes_for(self, rows: int) -> int:
+        """About how much it would take with this many rows, all ready."""
+        return rows * (self._MASKS + self._BYTES_PER_READY_ROW)
 
     def update(self, slots: Ints, ready: Bools) -> None:
         """Learns that these rows have changed, and whether each is ready now. `slots` must ascend."""
@@ -181,8 +183,9 @@ class OrderedGroups(Oldest):
         return bool((ordinals[others] // self._size == ordinals[slot] // self._size).any())
 
     def stranded(self) -> Ints:
-        slots = self.ready.mask.nonzero()[0]
-        return slots[~self._whole.mask[slots]]
+        is_ready = self.ready.mask
+        is_whole: Bools = grown(self._whole.mask, len(is_ready))[: len(is_ready)]
+        return (is_ready & ~is_whole).nonzero()[0]
 
     def _best(self, count: int) -> Ints:
         return self._whole.first(count)
@@ -194,6 +197,7 @@ class TaggedGroups(Oldest):
     More rows than `size` may have the same value. Each `size` of them then make a group.
     """
 
+    READS_TAGS = True
     _BYTES_PER_READY_ROW = 200
 
     def __init__(self, rows: PickableRows, size: int, tag_name: str) -> None:
@@ -240,7 +244,7 @@ class TaggedGroups(Oldest):
 
     def _labels(self, slots: Ints) -> list[Hashable]:
         """Returns each row's label. It is None for a row that lacks the tag, and so is in no group."""
-        return [_group_label(tag.get(self._tag_name)) if tag else None for tag in self.rows.tags[slots].tolist()]
+        return [_group_label(tag.get(self._tag_name)) if tag else None for tag in self.rows.tags(slots)]
 
     @property
     def available(self) -> int:
@@ -278,6 +282,7 @@ class TaggedGroups(Oldest):
 class Highest(Oldest):
     """Picks the rows with the highest value of a tag, and the oldest among equals. Rows without a number go last."""
 
+    READS_TAGS = True
     _BYTES_PER_READY_ROW = 200
 
     def __init__(self, rows: PickableRows, tag_name: str) -> None:

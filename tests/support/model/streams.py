@@ -35,6 +35,7 @@ class Call:
 
 
 class Streams(Model):
+    MAX_BYTES = (None, 60, 150)
     MUST_SEE = (
         "full batch", "short last batch", "end of stream", "sealed take waits for a field",
         "sealed take waits for a lease", "waiting take served", "take given up", "new rows refused by a seal",
@@ -400,7 +401,7 @@ class Streams(Model):
     def configure(self):
         name, partition = self.pick_partition()
         partition.ttl = self.random.choice([None, None, None, 3, 9])
-        partition.max_bytes = self.random.choice([None, 60, 150])
+        partition.max_bytes = self.random.choice(self.MAX_BYTES)
         partition.cleared_by = self.random.choice([[], self.tasks, self.some(self.tasks, 2)])
         same(self.ask(m.Configure(name, partition.ttl, partition.max_bytes, partition.cleared_by)), None)
 

@@ -189,7 +189,7 @@ def _save_generation(
         version=VERSION,
         created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         generation=generation.name,
-        partitions={name: len(partition.keys) for name, partition in snapshot.partitions.items()},
+        partitions={name: len(c.ints(partition.ids)) for name, partition in snapshot.partitions.items()},
         bytes=int(sizes.sum()),
         index_checksum=xxhash.xxh3_64_hexdigest(index),
         storage_saved=True,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from transfer_queue.controller.state import slices
 from transfer_queue.controller.state.column import CellColumn
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.ready import ReadySet
@@ -57,6 +58,8 @@ def summarize(state: State, partition: Partition) -> r.PartitionSummary:
 
 
 def describe(state: State, partition: Partition) -> r.PartitionStatus:
+    state.await_sweep()
+    state.read_aside(partition.size > slices.ROWS_AT_ONCE)
     policy = state.policy(partition.name)
     tags, tags_sampled = _tag_counts(partition)
     return r.PartitionStatus(
@@ -81,15 +84,15 @@ def describe_row(state: State, partition: Partition, key: str, row_id: int | Non
     label = f"#{row_id}"
     if row_id is None:
         label = repr(key)
-        row_id = partition.id_of_key.get(key, -1)
+        (row_id,) = partition.id_of_key.find([key])
     slots, exists = partition.find(np.array([row_id]))
     if not exists.all():
         raise StorageKeyNotFoundError(f"{label} not found in partition {partition.name!r}")
     slot = int(slots[0])
     return r.SampleStatus(
         id=row_id,
-        key=partition.keys[slot],
-        tag=partition.tags[slot] or {},
+        key=partition.labels.keys(slots)[0],
+        tag=partition.tags(slots)[0],
         age=state.now - float(partition.born[slot]),
         fields=[name for name, column in partition.columns.items() if column.present(slots).all()],
         lost=bool(partition.lost[slot]),
@@ -162,23 +165,32 @@ def _describe_task(partition: Partition, task: Task) -> r.TaskStatus:
 
 def _tag_counts(partition: Partition) -> tuple[dict[str, dict[str, int]], int]:
     """The commonest values of the commonest keys, and how many rows those counts cover."""
-    tags: list[Tag] = list(filter(None, partition.tags[: partition.size].tolist()))
-    searched = tags[:: len(tags) // _TAGS_SEARCHED_FOR_KEYS + 1]
+    tagged = partition.labels.has_tag(slice(0, partition.size)).nonzero()[0]
+    searched = partition.tags(tagged[:: len(tagged) // _TAGS_SEARCHED_FOR_KEYS + 1])
     key_counts = Counter(itertools.chain.from_iterable(searched))
-    keys = [key for key, _ in key_counts.most_common(_TAG_KEYS_SHOWN)]
+    counts: dict[Any, Counter[Any]] = {key: Counter() for key, _ in key_counts.most_common(_TAG_KEYS_SHOWN)}
 
     rows_covered = partition.rows
-    one_in = len(tags) * len(keys) // (_TAG_VALUES_COUNTED + 1) + 1
+    one_in = len(tagged) * len(counts) // (_TAG_VALUES_COUNTED + 1) + 1
     if one_in > 1:  # at random, since a fixed stride could fall in step with groups
-        is_sampled = np.random.default_rng(0).random(len(tags)) < 1 / one_in
-        tags = list(itertools.compress(tags, is_sampled.tolist()))
-        rows_covered = len(tags)
-    return {str(key): _commonest_values(tags, key) for key in keys}, rows_covered
+        tagged = tagged[np.random.default_rng(0).random(len(tagged)) < 1 / one_in]
+        rows_covered = len(tagged)
+    for first in range(0, len(tagged), slices.ARRAY_ROWS):  # so that few tags are decoded at any time
+        tags = partition.tags(tagged[first : first + slices.ARRAY_ROWS])
+        for key, its_counts in counts.items():
+            its_counts.update(_countable_values(tags, key))
+    return {str(key): _commonest(its_counts) for key, its_counts in counts.items()}, rows_covered
 
 
-def _commonest_values(tags: list[Tag], key: Any) -> dict[str, int]:
+def _countable_values(tags: list[Tag], key: Any) -> list[Any]:
     values = [tag[key] for tag in tags if key in tag]
     if not set(map(type, values)) <= _SCALARS:  # a list or a dict can't be counted as it is
         values = [str(comparable(value)) for value in values]
-    commonest = Counter(values).most_common(_TAG_VALUES_SHOWN)
-    return {str(value)[:_TAG_VALUE_LENGTH]: count for value, count in commonest}
+    return values
+
+
+def _commonest(counts: Counter[Any]) -> dict[str, int]:
+    shown: Counter[str] = Counter()
+    for value, count in counts.most_common(_TAG_VALUES_SHOWN):
+        shown[str(value)[:_TAG_VALUE_LENGTH]] += count
+    return dict(shown)

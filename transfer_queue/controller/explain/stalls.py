@@ -9,7 +9,7 @@ from transfer_queue.controller.state.ready import ReadySet, TakeSpec
 from transfer_queue.controller.state.state import State
 from transfer_queue.controller.state.task import LEASED, SET_ASIDE, TAKEN
 from transfer_queue.errors import EndOfStream, some
-from transfer_queue.protocol.cells import Bools
+from transfer_queue.protocol.cells import Bools, first_marked
 from transfer_queue.protocol.reports import MOST_EXAMPLES, Cause, Stall
 
 _SINGULAR = {"lack": "lacks", "are": "is", "were": "was"}
@@ -79,9 +79,7 @@ class Stalls:
         causes = []
         has_every_field = untaken.copy()
         for field in spec.fields:
-            present = np.zeros(partition.size, bool)
-            if field in partition.columns:
-                present = partition.columns[field].present(slots)
+            present = partition.with_field(field)
             causes += _cause(partition, "missing_field", untaken & ~present, f"lack {field!r}")
             has_every_field &= present
         if spec.where:
@@ -118,17 +116,18 @@ def _other_reason(partition: Partition, spec: TakeSpec, available: int, causes: 
     if available >= spec.count and not spec.builtin:
         return [Cause("sampler", f"{type(spec.sampler).__name__} chose none of them")]
     if available + sum(cause.rows for cause in causes) < spec.count:
-        consumed = int(partition.task(spec.task).consumed(partition.live_slots()).sum())
+        slots = slice(0, partition.size)
+        consumed = np.count_nonzero(partition.task(spec.task).consumed(slots) & partition.alive[slots])
         return [Cause("too_few_rows", f"it has consumed {consumed:,} of the partition's {partition.rows:,}")]
     return []
 
 
 def _cause(partition: Partition, kind: str, mask: Bools, words: str) -> list[Cause]:
     """One cause if the mask marks any row, and otherwise none."""
-    slots = mask.nonzero()[0]
-    if not len(slots):
+    rows = int(np.count_nonzero(mask))
+    if not rows:
         return []
-    return [Cause(kind, _counted(len(slots), words), len(slots), partition.labels(slots[:MOST_EXAMPLES]))]
+    return [Cause(kind, _counted(rows, words), rows, partition.names(first_marked(mask, min(rows, MOST_EXAMPLES))))]
 
 
 def _counted(rows: int, words: str) -> str:

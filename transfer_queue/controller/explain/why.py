@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 
 from transfer_queue.controller.explain.stalls import Stalls, losses
 from transfer_queue.controller.parked import Parked, WaitingRoom
+from transfer_queue.controller.state import slices
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.ready import ReadySet
 from transfer_queue.controller.state.state import State
@@ -24,6 +25,10 @@ class Why:
 
     def explain(self, only: str) -> list[Stall]:
         """`only` is a partition's name, or empty for all."""
+        slots = self._state.slots
+        if only:
+            slots = self._state.partition_or_empty(only).size
+        self._state.read_aside(slots > slices.ARRAY_ROWS)
         stalls = [self._stall_of(calls) for calls in self._alike_calls(only)]
         if only and not stalls and only not in self._state.partitions:
             raise StorageKeyNotFoundError(f"partition {only!r} not found")

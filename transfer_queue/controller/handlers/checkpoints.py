@@ -8,6 +8,7 @@ from transfer_queue.controller.handlers.membership import Membership
 from transfer_queue.controller.handlers.samplers import Samplers
 from transfer_queue.controller.parked import Caller
 from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state import slices
 from transfer_queue.controller.state.apply import record
 from transfer_queue.controller.state.apply.checkpoints import prepare_load
 from transfer_queue.controller.state.state import State
@@ -25,6 +26,7 @@ class Checkpoints:
 
     def hold_snapshot(self, request: m.HoldSnapshot, caller: Caller) -> m.HeldSnapshot:
         state = self._state
+        state.await_sweep()
         if state.lost_rows and not request.skip_lost:
             names = [name for name, partition in state.partitions.items() if partition.lost_rows]
             raise RowsLost(
@@ -32,6 +34,7 @@ class Checkpoints:
                 " Load the last checkpoint, write or clear those rows, or pass skip_lost to save the rest"
             )
         self._units.hold(caller.client, request.hold, state.catalog.id_of_extent_key)
+        state.read_aside(state.slots > 2 * slices.ROWS_AT_ONCE)
         return m.HeldSnapshot(encode(state.snapshot()), state.catalog.locations(state.catalog.extents))
 
     def load_snapshot(self, request: m.LoadSnapshot) -> None:

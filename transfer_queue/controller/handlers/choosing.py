@@ -54,7 +54,7 @@ class Chooser:
             if scarce is not None:
                 return self._wait_for_field(spec, scarce)
 
-        ready = ReadySet.of(partition, spec)
+        ready = ReadySet.of(partition, spec, spec.enough)
         choice = self.full_batch(spec, partition, ready, is_remembered)
         if choice is None and sealed:
             choice = self._last_batch_or_end(spec, partition, ready)
@@ -68,7 +68,7 @@ class Chooser:
         if partition is None:
             return None
         partition.task(spec.task).fields = list(spec.fields)
-        ready = ReadySet.of(partition, spec)
+        ready = ReadySet.of(partition, spec, spec.enough)
         if ready.picker.available < spec.count:
             return self._short_batch(spec, partition, ready)
         return self.full_batch(spec, partition, ready)

@@ -108,7 +108,7 @@ class Commits:
         if sent.rows.keys is not None:  # a put by key also returns what its rows had before
             written.fields = _fields_of_rows(partition, put)
             if not put.is_all_new:
-                written.tags = partition.tags[put.slots].tolist()
+                written.tags = partition.labels.tags_to_send(put.slots)
         return written
 
 

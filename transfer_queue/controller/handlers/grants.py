@@ -61,9 +61,8 @@ class GrantKeeper:
         partition = choice.partition
         # The reply comes first, because consuming rows may clear them.
         rows = describe_rows(state, partition, choice.given, fields)
-        tags = partition.tags[choice.given].tolist()
-        if any(tags):
-            rows.tags = tags
+        if partition.labels.nbytes and partition.labels.has_tag(choice.given).any():
+            rows.tags = partition.labels.tags_to_send(choice.given)
         self._counters["rows_taken"] += len(choice.given)
 
         grant_id = self._deployment.next_grant

@@ -20,7 +20,7 @@ def await_rows(state: State, request: m.AwaitRows) -> m.Rows | Wait:
     slots, _ = partition.select(m.Selection(request.partition, request.keys))
     rows = describe_rows(state, partition, slots, fields=None)
     rows.keys = request.keys  # type: ignore[assignment]
-    rows.tags = partition.tags[slots].tolist()
+    rows.tags = partition.labels.tags_to_send(slots)
     return rows
 
 
@@ -53,7 +53,9 @@ class _AwaitedKeys:
         slots, exists = partition.select(m.Selection(request.partition, keys))
         slots = slots[exists]
         is_ready = exists.copy()
-        is_ready[exists] = partition.having(request.fields, slots) & partition.matching(slots, self._matches)
+        is_ready[exists] = partition.having(request.fields, slots)
+        if request.where:
+            is_ready[exists] &= partition.matching(slots, self._matches)
         return list(itertools.compress(keys, ~is_ready))
 
     def _why(self) -> Stall:

@@ -1,13 +1,16 @@
 """Requests that find and list rows. They consume nothing, and change nothing."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
+from transfer_queue.controller.handlers.listing import list_keys
+from transfer_queue.controller.state import slices
+from transfer_queue.controller.state.matches import Matches
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.puts import missing_rows
+from transfer_queue.controller.state.slices import Encoded, Work
 from transfer_queue.controller.state.state import State
 from transfer_queue.errors import RowsLost, StorageKeyNotFoundError, some
 from transfer_queue.protocol import cells as c
@@ -15,7 +18,7 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.cells import ADDRESS, Ints
 from transfer_queue.protocol.where import compile_where
 
-_KEYS_AT_ONCE = 4096
+_SLICES_WORTH_A_FORK = 16
 
 
 def is_stale(state: State, epoch: int | None) -> bool:
@@ -36,10 +39,11 @@ def existing_partition(state: State, name: str) -> Partition:
     return state.partitions[name]
 
 
-def matching_slots(partition: Partition, slots: Ints, where: m.Tag | None) -> Ints:
-    if where is None:
-        return slots
-    return slots[partition.matching(slots, compile_where(where))]
+def rows_named(selection: m.Selection) -> int:
+    """How many keys or ids it has."""
+    if selection.keys is not None:
+        return len(selection.keys)
+    return len(selection.ids or b"") // c.NOTHING.itemsize
 
 
 def describe_rows(state: State, partition: Partition, slots: Ints, fields: Iterable[str] | None) -> m.Rows:
@@ -61,6 +65,8 @@ class Lookups:
     def locate(self, request: m.Locate) -> m.Located:
         """The first half of a get: the rows' cells, and the units that hold those bytes."""
         check_epoch(self._state, request.epoch)
+        if request.hold is None:  # a hold must be made in the controller itself
+            self._state.read_aside(self._is_long(request))
         located = m.Located([], {})
         columns: list[Ints] = []
         for selection in request.rows:
@@ -68,8 +74,8 @@ class Lookups:
             slots = self._selected_slots(partition, selection, request)
             rows = describe_rows(self._state, partition, slots, request.fields)
             if request.with_labels:
-                rows.keys = partition.keys[slots].tolist()
-                rows.tags = partition.tags[slots].tolist()
+                rows.keys = partition.labels.keys_to_send(slots)
+                rows.tags = partition.labels.tags_to_send(slots)
             if request.with_extents:
                 _check_not_lost(partition, slots, rows)
                 self._counters["rows_read"] += len(slots)
@@ -81,32 +87,55 @@ class Lookups:
             self._counters["bytes_read"] += sum(sizes.values())
         return located
 
+    def _is_long(self, request: m.Locate) -> bool:
+        rows = 0
+        for selection in request.rows:
+            if selection.keys is not None or selection.ids is not None:
+                rows += rows_named(selection)
+                continue
+            partition = existing_partition(self._state, selection.partition)
+            found = partition.rows
+            if request.where:
+                found = _caught_up_matches(partition, request).slots.count
+            if request.limit is not None:
+                found = min(found, request.limit)
+            rows += found
+        return rows > _SLICES_WORTH_A_FORK * slices.ROWS
+
     def _selected_slots(self, partition: Partition, selection: m.Selection, request: m.Locate) -> Ints:
         if selection.keys is None and selection.ids is None:
-            existing_partition(self._state, selection.partition)
+            return self._slots_of_partition(selection.partition, request)
         slots, exists = partition.select(selection)
         found = np.count_nonzero(exists)
         if found < len(exists):
             if found or not request.none_is_fine:
                 raise missing_rows(selection, exists)
             return c.NOTHING
-        return matching_slots(partition, slots, request.where)[: request.limit]
+        if request.where is not None:
+            slots = slots[partition.matching(slots, compile_where(request.where))]
+        return slots[: request.limit]
 
-    def list_keys(self, request: m.ListKeys) -> dict[str, dict[str, m.Tag]]:
-        partitions = self._state.partitions
-        names = list(partitions)
-        if request.partition is not None:
-            names = list(partitions.keys() & {request.partition})
-        return {name: _listing(partitions[name], request) for name in names}
+    def _slots_of_partition(self, name: str, request: m.Locate) -> Ints:
+        partition = existing_partition(self._state, name)
+        most = partition.rows
+        if request.limit is not None:
+            most = min(most, request.limit)
+        if request.where:
+            return _caught_up_matches(partition, request).slots.first(most)
+        return c.first_marked(partition.alive, most)
+
+    def list_keys(self, request: m.ListKeys) -> Work[Encoded]:
+        return list_keys(self._state, request)
 
     def list_partitions(self, request: m.ListPartitions) -> list[str]:
         return list(self._state.partitions)
 
     def keys_of(self, request: m.KeysOf) -> list[str | None]:
         partition = existing_partition(self._state, request.rows.partition)
+        self._state.read_aside(rows_named(request.rows) > _SLICES_WORTH_A_FORK * slices.ROWS)
         slots, exists = partition.select(request.rows)
         keys = np.empty(len(slots), object)
-        keys[exists] = partition.keys[slots[exists]]
+        keys[exists] = partition.labels.keys(slots[exists])
         return list(keys)
 
 
@@ -120,32 +149,11 @@ def _check_not_lost(partition: Partition, slots: Ints, rows: m.Rows) -> None:
     lost = slots[is_lost]
     if len(lost):
         units = some(sorted(partition.lost_on))
-        named = some(partition.labels(lost))
+        named = some(partition.names(lost))
         raise RowsLost(f"{len(lost):,} rows of {partition.name!r} were lost with {units}: {named}")
 
 
-def _listing(partition: Partition, request: m.ListKeys) -> dict[str, m.Tag]:
-    if not partition.id_of_key:
-        return {}
-    # A piece at a time, because a listing with a limit stops early.
-    pieces = (_keys_and_tags(partition, first) for first in range(0, partition.size, _KEYS_AT_ONCE))
-    pairs: Iterator[tuple[str, m.Tag]] = itertools.chain.from_iterable(pieces)
-    prefix = request.prefix
-    if prefix:
-        pairs = ((key, tag) for key, tag in pairs if key.startswith(prefix))
-    if request.where is not None:
-        matches = compile_where(request.where)
-        pairs = ((key, tag) for key, tag in pairs if matches(tag))
-    return dict(itertools.islice(pairs, request.limit))
-
-
-def _keys_and_tags(partition: Partition, first: int) -> Iterator[tuple[str, m.Tag]]:
-    """Usually every row has both, and then no Python code runs for each."""
-    piece = slice(first, min(first + _KEYS_AT_ONCE, partition.size))
-    keys = partition.keys[piece].tolist()
-    tags = partition.tags[piece].tolist()
-    if not all(tags):
-        tags = [tag or {} for tag in tags]
-    if all(keys):
-        return zip(keys, tags)
-    return ((key, tag) for key, tag in zip(keys, tags) if key is not None)
+def _caught_up_matches(partition: Partition, request: m.Locate) -> Matches:
+    matches = Matches.of(partition, request.where)
+    matches.catch_up_now(request.limit)
+    return matches

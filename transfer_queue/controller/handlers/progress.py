@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+from transfer_queue.controller.state import slices
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.state import State
 from transfer_queue.controller.state.task import Task
@@ -21,6 +22,8 @@ class ProgressReports:
 
     def progress(self, request: m.Progress) -> Flags | bool | None:
         partition = self._state.partitions.get(request.partition)
+        if partition and not request.summary and not request.count_cleared:
+            self._state.read_aside(partition.size > 4 * slices.ARRAY_ROWS)
         if request.task is None:
             if request.summary:
                 return self._is_produced(partition, request.fields)
@@ -41,12 +44,18 @@ class ProgressReports:
     def _is_produced(self, partition: Partition | None, fields: list[str]) -> bool:
         if partition is None or not partition.rows or not fields or partition.added < self._expected_rows:
             return False
-        return all(partition.count(field) == partition.rows for field in fields)
+        return all(_live_count(partition, field) == partition.rows for field in fields)
 
     def _is_consumed(self, partition: Partition | None, task: str) -> bool:
         if partition is None or not partition.rows or partition.added < self._expected_rows:
             return False
         return task in partition.tasks and not _any_unconsumed(partition, partition.tasks[task])
+
+
+def _live_count(partition: Partition, field: str) -> int:
+    if partition.unswept:
+        return int(np.count_nonzero(partition.with_field(field)))
+    return partition.count(field)
 
 
 def _any_unconsumed(partition: Partition, task: Task) -> bool:
@@ -67,7 +76,7 @@ def _unconsumed(partition: Partition, task: Task, slots: slice) -> Bools:
 
 
 def _production_flags(partition: Partition | None, fields: list[str]) -> Flags | None:
-    if partition is None or not fields or not all(map(partition.count, fields)):
+    if partition is None or not fields or not all(_live_count(partition, field) for field in fields):
         return None
     slots = partition.live_slots()
     flags = np.stack([partition.columns[field].present(slots) for field in fields], axis=1)

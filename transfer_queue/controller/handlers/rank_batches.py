@@ -132,7 +132,7 @@ def _choose_new_rows(chooser: Chooser, spec: TakeSpec, partition: Partition) -> 
     """Rows that are kept for a rank's second try go to another rank only if it would otherwise have none."""
     if spec.takes_dealt and partition.task(spec.task).batches.returned:
         only_fresh = dataclasses.replace(spec, takes_dealt=False)
-        choice = chooser.full_batch(only_fresh, partition, ReadySet.of(partition, only_fresh))
+        choice = chooser.full_batch(only_fresh, partition, ReadySet.of(partition, only_fresh, spec.enough))
         if choice is not None:
             return choice
     return chooser.choose(spec)

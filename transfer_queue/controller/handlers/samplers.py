@@ -54,7 +54,7 @@ class PartitionView:
     def get_custom_meta(self, global_indexes: Iterable[int]) -> dict[int, dict[Any, Any]]:
         slots = self._slots(global_indexes)
         rows = self._partition.ids[slots].tolist()
-        tags = self._partition.tags[slots].tolist()
+        tags = self._partition.tags(slots)
         if self.new_tags:
             tags = [self.new_tags.get(row, tag) for row, tag in zip(rows, tags)]
         return {row: tag or {} for row, tag in zip(rows, unwrap(tags))}

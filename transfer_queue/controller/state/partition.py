@@ -2,9 +2,11 @@
 
 A row's slot is its position in those arrays. Rows sit in the order in which they were added, so ids ascend with slots.
 Cleared rows leave gaps until they outnumber the living. The arrays are then compacted, and every slot changes.
+
+When many rows are cleared at once, they only stop being `alive`. They are then *unswept*: no reader sees them, but
+their keys, tags and cells are still there, and still counted in bytes, until `sweep` comes to them.
 """
 
-import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -12,13 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from transfer_queue.controller.state import slices
 from transfer_queue.controller.state.change_log import ChangeLog
 from transfer_queue.controller.state.column import CellColumn
-from transfer_queue.controller.state.labels import key_memory, large_tag_bytes, tag_memory, tag_sizes
+from transfer_queue.controller.state.keys import KeyIndex
+from transfer_queue.controller.state.labels import NO_KEY, NO_TAG, Labels, key_memory
 from transfer_queue.controller.state.task import LEASED, TAKEN, Task
 from transfer_queue.protocol import cells as c
-from transfer_queue.protocol.cells import ADDRESS, NOTHING, Bools, Ints, Objects
+from transfer_queue.protocol.cells import ADDRESS, NOTHING, Bools, Ints
 from transfer_queue.protocol.messages import Selection, Tag
+from transfer_queue.protocol.values import encode
 
 # About how many bytes of the controller's memory each of these takes, beyond its contents.
 ROW_OVERHEAD = 48
@@ -26,8 +31,11 @@ _COLUMN_OVERHEAD = 1000
 
 _LEAST_GAPS_TO_COMPACT = 1024
 _LEAST_SLOTS = 16
+# A row counts as one more in a slice for each so many bytes of its key and tag, and for each so many fields.
+_LABEL_BYTES_OF_A_ROW = 200
+_FIELDS_OF_A_ROW = 16
 # The attributes that have an entry for each slot.
-_ROW_ARRAYS = ("ids", "ordinals", "born", "alive", "lost", "holds_field", "keys", "tags", "tag_sizes")
+ROW_ARRAYS = ("ids", "ordinals", "born", "alive", "lost", "holds_field", "is_unswept")
 
 
 class Partition:
@@ -40,9 +48,8 @@ class Partition:
         self.rows_with_fields = 0
         self.lost_rows = 0
         self.lost_on: set[str] = set()  # the names of the units that those were lost with
-        self.large_tag_bytes = 0
+        self.unswept = 0
         self.cleared_at = 0.0  # when a row was last cleared
-        self.label_memory = 0  # for keys and tags
 
         self.ids: Ints = NOTHING
         self.ordinals: Ints = NOTHING  # a row's number for groups: rows k·n to k·n+n-1 are a group of n
@@ -50,30 +57,47 @@ class Partition:
         self.alive: Bools = np.zeros(0, bool)
         self.lost: Bools = np.zeros(0, bool)  # one of its cells was on a unit that died
         self.holds_field: Bools = np.zeros(0, bool)
-        self.keys: Objects = np.empty(0, object)
-        self.tags: Objects = np.empty(0, object)  # a tag is replaced, never changed
-        self.tag_sizes = np.zeros(0, np.int32)
-        self.id_of_key: dict[str, int] = {}
+        self.is_unswept: Bools = np.zeros(0, bool)
+        self.labels = Labels()
+        self.id_of_key = KeyIndex()
         self.columns: dict[str, CellColumn] = {}
         self.tasks: dict[str, Task] = {}
 
+        self.log = ChangeLog()
+        self.indexes: weakref.WeakSet[Any] = weakref.WeakSet()  # each `Index` that follows the log
         # `ready.py` keeps its sets here. One lives while a parked take holds it, or while it is among the recent.
         self.ready_sets: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self.recent_ready_sets: OrderedDict[Hashable, Any] = OrderedDict()
-        self.log = ChangeLog()
+        self.recent_matches: dict[Hashable, Any] = {}  # for `matches.py`
+
+    @property
+    def large_tag_bytes(self) -> int:
+        return self.labels.large_tag_bytes
 
     @property
     def nbytes(self) -> int:
         """The partition's data: its fields, and its large tags."""
         return sum(column.nbytes for column in self.columns.values()) + self.large_tag_bytes
 
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether it is worth compacting."""
+        gaps = self.size - self.rows
+        return gaps > self.rows + _LEAST_GAPS_TO_COMPACT or self.labels.is_wasteful
+
     def memory(self) -> int:
         """About how many bytes the controller spends on this partition."""
-        total = len(self.ids) * ROW_OVERHEAD + self.label_memory + self.log.nbytes
+        total = len(self.ids) * ROW_OVERHEAD + self.log.nbytes + self.labels.nbytes
+        total += key_memory(self.id_of_key.count, self.id_of_key.characters) - self.id_of_key.characters
         total += sum(_COLUMN_OVERHEAD + column.cells.nbytes for column in self.columns.values())
         total += sum(task.memory() for task in self.tasks.values())
-        total += sum(ready_set.nbytes for ready_set in self.ready_sets.values())
+        total += sum(index.nbytes for index in (*self.ready_sets.values(), *self.recent_matches.values()))
         return total
+
+    def rows_in_a_slice(self) -> int:
+        label_bytes = self.labels.nbytes // max(1, self.rows + self.unswept)
+        weight = 1 + label_bytes // _LABEL_BYTES_OF_A_ROW + len(self.columns) // _FIELDS_OF_A_ROW
+        return max(1, slices.ROWS // weight)
 
     def task(self, name: str) -> Task:
         """A task exists from the first time that it is named."""
@@ -96,7 +120,9 @@ class Partition:
     def select(self, rows: Selection) -> tuple[Ints, Bools]:
         """As `find`, for the rows that a request names."""
         if rows.keys is not None:
-            ids = np.array(list(map(self.id_of_key.get, rows.keys, itertools.repeat(-1))), np.int64)
+            ids = np.array(self.id_of_key.find(rows.keys), np.int64)
+            if self.unswept:  # the index still has their keys
+                return self.find(ids)
             return self.ids[: self.size].searchsorted(ids), ids >= 0
         if rows.ids is not None:
             return self.find(c.ints(rows.ids))
@@ -122,28 +148,40 @@ class Partition:
             has_all &= self.columns[field].present(slots)
         return has_all
 
+    def tags(self, slots: Ints) -> list[Tag]:
+        return self.labels.tags(slots)
+
     def matching(self, slots: Ints, matches: Callable[[Tag | None], bool]) -> Bools:
-        return np.fromiter(map(matches, self.tags[slots].tolist()), bool, len(slots))
+        return np.fromiter(map(matches, self.tags(slots)), bool, len(slots))
 
     def count(self, field: str) -> int:
-        """How many rows have the field."""
+        """How many rows have the field, unswept ones included."""
         if field not in self.columns:
             return 0
         return self.columns[field].count
+
+    def with_field(self, field: str) -> Bools:
+        """For every slot, whether it has a live row with the field. The result must not be changed."""
+        alive = self.alive[: self.size]
+        if self.count(field) == self.rows + self.unswept:
+            return alive
+        if field not in self.columns:
+            return np.zeros(self.size, bool)
+        return alive & self.columns[field].present(slice(0, self.size))
 
     def lengths(self, field: str, slots: Ints) -> Ints:
         if not len(slots):
             return NOTHING
         return self.columns[field].lengths(slots)
 
-    def labels(self, slots: Ints) -> list[str]:
+    def names(self, slots: Ints) -> list[str]:
         """How a message names each row: by its key, or else as "#id"."""
-        labels = []
-        for key, row_id in zip(self.keys[slots], self.ids[slots].tolist()):
+        names = []
+        for key, row_id in zip(self.labels.keys(slots), self.ids[slots].tolist()):
             if key is None:
                 key = f"#{row_id}"
-            labels.append(key)
-        return labels
+            names.append(key)
+        return names
 
     def all_cells(self) -> list[Ints]:
         """A matrix for each field."""
@@ -152,17 +190,29 @@ class Partition:
     # Changing rows
 
     def touch(self, slots: Ints) -> None:
-        """Tells the ready sets that these rows have changed."""
-        if self.recent_ready_sets:  # it is empty only when there are no ready sets at all
+        """Tells the indexes that these rows have changed."""
+        if self.indexes:
             self.log.add(slots, self.size)
 
-    def append(self, first_id: int, count: int, keys: Sequence[str | None] | None, now: float) -> Ints:
-        """Adds rows that have no fields yet, and returns their slots."""
+    def touch_all(self, task: str | None = None) -> None:
+        """Has the indexes start over. With a task, those of other tasks are spared."""
+        for index in self.indexes:
+            if task is None or index.task_name in (None, task):
+                index.start_over()
+
+    def make_room(self, slots: int) -> None:
+        if slots > len(self.ids):
+            for name in ROW_ARRAYS:
+                setattr(self, name, c.grown(getattr(self, name), max(slots, _LEAST_SLOTS)))
+            self.labels.make_room(len(self.ids))
+
+    def append(
+        self, first_id: int, count: int, keys: Sequence[str | None] | None, tags: Sequence[bytes] | None, now: float
+    ) -> Ints:
+        """Adds rows that have no fields yet, and returns their slots. The tags are encoded."""
         first = self.size
         end = first + count
-        if end > len(self.ids):
-            for name in _ROW_ARRAYS:
-                setattr(self, name, c.grown(getattr(self, name), max(end, _LEAST_SLOTS)))
+        self.make_room(end)
         if first:  # a TTL searches `born`, so a clock that steps back must not disorder it
             now = max(now, self.born[first - 1])
         self.ids[first:end] = np.arange(first_id, first_id + count)
@@ -170,10 +220,10 @@ class Partition:
         self.born[first:end] = now
         self.alive[first:end] = True
         if keys is not None:
-            self.keys[first:end] = keys
-            ids = {key: row_id for row_id, key in enumerate(keys, first_id) if key is not None}
-            self.id_of_key.update(ids)
-            self.label_memory += key_memory(ids)
+            self.labels.write(slice(first, end), list(map(encode, keys)), tags or [NO_TAG] * count)
+            self.id_of_key.add(keys, range(first_id, first_id + count))
+        elif tags is not None:
+            self.labels.write(slice(first, end), [NO_KEY] * count, tags)
         self.size = end
         self.rows += count
         self.added += count
@@ -204,81 +254,85 @@ class Partition:
         lost = np.zeros(len(slots), bool)
         for column in self.columns.values():
             lost |= column.cells[slots][:, ADDRESS] == c.LOST
+        lost &= self.alive[slots]
         self.lost_rows += int(lost.sum() - self.lost[slots].sum())
         self.lost[slots] = lost
 
-    def merge_tags(self, slots: Ints | slice, tags: Sequence[Tag | None], sizes: list[int]) -> None:
-        """`sizes` are the `tag_sizes` of the tags."""
-        old_tags = self.tags[slots].tolist()
-        if any(old_tags):
-            tags = [(old or {}) | (new or {}) for old, new in zip(old_tags, tags)]
-            sizes = tag_sizes(tags)
-            self.set_tags(slots, tags, sizes)
-        else:
-            self._store_tags(slots, tags, sizes)
-
-    def set_tags(self, slots: Ints | slice, tags: Sequence[Tag | None], sizes: list[int]) -> None:
-        self._count_tags(self.tag_sizes[slots].tolist(), sign=-1)
-        self._store_tags(slots, tags, sizes)
-
-    def _store_tags(self, slots: Ints | slice, tags: Sequence[Tag | None], sizes: list[int]) -> None:
-        self.tags[slots] = [tag or None for tag in tags]
-        self.tag_sizes[slots] = sizes
-        self._count_tags(sizes, sign=1)
-
-    def _count_tags(self, sizes: list[int], sign: int) -> None:
-        self.label_memory += sign * tag_memory(sizes)
-        self.large_tag_bytes += sign * large_tag_bytes(sizes)
+    # Clearing rows
 
     def remove(self, slots: Ints, now: float) -> list[Ints]:
         """Clears distinct live rows, and returns their cells."""
-        removed = [column.erase(slots) for column in self.columns.values()]
-        self.columns = {field: column for field, column in self.columns.items() if column.count}
-        if self.label_memory:
-            self._remove_labels(slots)
         self.rows -= len(slots)
         self.rows_with_fields -= int(np.count_nonzero(self.holds_field[slots]))
         self.lost_rows -= int(np.count_nonzero(self.lost[slots]))
+        self.mark_cleared(slots)
+        self._note_clear(now)
+        self.touch(slots)
+        return self._erase(slots)
+
+    def mark_cleared(self, slots: Ints) -> None:
         self.alive[slots] = False
         self.lost[slots] = False
         self.holds_field[slots] = False
+
+    def remove_many(self, is_cleared: Bools, now: float) -> int:
+        """Clears the live rows that the mask marks, and leaves them unswept. Returns how many they are."""
+        everything = slice(0, self.size)
+        count = int(np.count_nonzero(is_cleared))
+        is_kept = ~is_cleared
+        for marks in (self.alive, self.lost, self.holds_field):
+            marks[everything] &= is_kept
+        self.is_unswept[everything] |= is_cleared
+        self.unswept += count
+        self.rows -= count
+        self.rows_with_fields = int(np.count_nonzero(self.holds_field[everything]))
+        self.lost_rows = int(np.count_nonzero(self.lost[everything]))
+        self._note_clear(now)
+        if count <= 2 * slices.ARRAY_ROWS:
+            self.touch(is_cleared.nonzero()[0])
+        else:
+            self.touch_all()
+        return count
+
+    def sweep(self, most: int) -> list[Ints]:
+        """Frees what is left of the oldest unswept rows, and returns their cells."""
+        slots = c.first_marked(self.is_unswept, min(most, self.unswept))
+        self.is_unswept[slots] = False
+        self.unswept -= len(slots)
+        return self._erase(slots)
+
+    def _note_clear(self, now: float) -> None:
         if not self.lost_rows:
             self.lost_on.clear()
         self.cleared_at = now
-        self.touch(slots)
+
+    def _erase(self, slots: Ints) -> list[Ints]:
+        if self.id_of_key.count:
+            self.id_of_key.remove(self.labels.keys(slots), self.ids[slots].tolist())
+        self.labels.erase(slots)
+        removed = [column.erase(slots) for column in self.columns.values()]
+        self.columns = {field: column for field, column in self.columns.items() if column.count}
         return removed
 
-    def _remove_labels(self, slots: Ints) -> None:
-        keys = [key for key in self.keys[slots].tolist() if key is not None]
-        for key in keys:
-            del self.id_of_key[key]
-        self.label_memory -= key_memory(keys)
-        self._count_tags(self.tag_sizes[slots].tolist(), sign=-1)
-        self.keys[slots] = None
-        self.tags[slots] = None
-        self.tag_sizes[slots] = 0
+    def take_arrays_of(self, compacted: "Partition") -> list[object]:
+        """Returns those that it had."""
+        replaced: list[object] = []
+        for name in (*ROW_ARRAYS, "labels", "log"):
+            replaced.append(getattr(self, name))
+            setattr(self, name, getattr(compacted, name))
+        self.size = compacted.size
+        for field, column in self.columns.items():
+            replaced.append(column.cells)
+            column.cells = compacted.columns[field].cells
+        for name, task in self.tasks.items():
+            replaced += task.tables()
+            task.take_tables_of(compacted.task(name))
+        return replaced
 
-    def compact_if_sparse(self) -> bool:
-        gaps = self.size - self.rows
-        if gaps <= self.rows + _LEAST_GAPS_TO_COMPACT:
-            return False
-        kept = self.live_slots()
-        for name in _ROW_ARRAYS:
-            setattr(self, name, getattr(self, name)[kept])
-        self.size = self.rows
-        self.id_of_key = dict(self.id_of_key)  # a dict shrinks only when it is copied
-        for column in self.columns.values():
-            column.cells.renumber(kept)
-        for task in self.tasks.values():
-            task.renumber(kept)
-            for batch, ids in list(task.batches.ids.items()):
-                if not len(self.surviving(ids)):
-                    task.batches.forget_as_cleared(batch)
-        # The ready sets know the old slots, so they are made anew when they are next asked for.
-        self.ready_sets.clear()
+    def forget_indexes(self) -> None:
+        """They refer to the partition, so with them only the garbage collector could free it."""
         self.recent_ready_sets.clear()
-        self.log = ChangeLog()
-        return True
+        self.recent_matches.clear()
 
     # For tests
 
@@ -292,16 +346,21 @@ class Partition:
         self._check_columns()
         for task in self.tasks.values():
             assert (np.isin(task.state[live], (TAKEN, LEASED)) == (task.grant[live] != 0)).all()
+        assert self.unswept == self.is_unswept.sum()
+        assert not (self.is_unswept & self.alive).any()
         for ready_set in list(self.ready_sets.values()):
             ready_set.check_invariants()
 
     def _check_labels(self, live: Ints) -> None:
-        pairs = zip(self.keys[live], self.ids[live].tolist())
-        assert self.id_of_key == {key: row_id for key, row_id in pairs if key is not None}
-        sizes = tag_sizes(self.tags.tolist())
-        assert self.tag_sizes.tolist() == sizes
-        assert self.large_tag_bytes == large_tag_bytes(sizes)
-        assert self.label_memory == tag_memory(sizes) + key_memory(self.id_of_key)
+        self.labels.check_invariants()
+        labelled = (self.alive | self.is_unswept).nonzero()[0]
+        pairs = zip(self.labels.keys(labelled), self.ids[labelled].tolist())
+        id_of_key = {key: row_id for key, row_id in pairs if key is not None}
+        indexed = dict(self.id_of_key.items())
+        assert indexed.items() <= id_of_key.items()
+        assert set(self.labels.keys(live)) - {None} <= indexed.keys()
+        assert self.id_of_key.count == len(indexed)
+        assert self.id_of_key.characters == sum(map(len, indexed))
 
     def _check_columns(self) -> None:
         holds_field = np.zeros(len(self.ids), bool)
@@ -311,6 +370,8 @@ class Partition:
             slots, cells = column.cells.entries()
             holds_field[slots] = True
             lost[slots] |= cells[:, ADDRESS] == c.LOST
+        holds_field &= ~self.is_unswept
+        lost &= ~self.is_unswept
         assert (holds_field == self.holds_field).all()
         assert not (holds_field & ~self.alive).any()
         assert (lost == self.lost).all()

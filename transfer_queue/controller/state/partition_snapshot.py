@@ -1,10 +1,14 @@
 """A partition as a snapshot holds it, and back. A snapshot has no gaps, so a row's position there is not its slot."""
 
+from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec import Raw
 
-from transfer_queue.controller.state.labels import key_memory, tag_sizes
+from transfer_queue.controller.state import slices
+from transfer_queue.controller.state.labels import NO_TAG, list_header
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.tables import SlotTable
 from transfer_queue.controller.state.task import FRESH, LEASED, TAKEN, Task
@@ -13,11 +17,13 @@ from transfer_queue.protocol.cells import ADDRESS, SIZE, Ints
 from transfer_queue.protocol.limits import MAX_COUNT
 from transfer_queue.protocol.messages import Cells
 from transfer_queue.protocol.snapshot import PackedTable, PartitionSnapshot, TaskSnapshot
+from transfer_queue.protocol.values import encode
 
 # Saving
 
 
 def snapshot_of(partition: Partition) -> PartitionSnapshot:
+    assert not partition.unswept
     live = partition.live_slots()
     return PartitionSnapshot(
         added=partition.added,
@@ -25,12 +31,20 @@ def snapshot_of(partition: Partition) -> PartitionSnapshot:
         ids=partition.ids_of(live),
         ordinals=partition.ordinals[live].tobytes(),
         born=partition.born[live].tobytes(),
-        keys=partition.keys[live].tolist(),
-        tags=partition.tags[live].tolist(),
+        keys=_encoded_list(partition.labels.encoded_keys, live),
+        tags=_encoded_list(partition.labels.encoded_tags, live),
         columns={field: _packed_cells(column.cells, live) for field, column in partition.columns.items()},
         tasks={name: _task_snapshot(task, live) for name, task in partition.tasks.items()},
         lost_on=sorted(partition.lost_on),
     )
+
+
+def _encoded_list(items_of: Callable[[Ints], list[memoryview]], slots: Ints) -> Raw:
+    """It takes the items a part at a time, since each is an object larger than its bytes."""
+    encoded = bytearray(list_header(len(slots)))
+    for first in range(0, len(slots), slices.ROWS):
+        encoded += b"".join(items_of(slots[first : first + slices.ROWS]))
+    return Raw(encoded)
 
 
 def _packed_cells(table: SlotTable, live: Ints) -> Cells:
@@ -82,24 +96,35 @@ def partition_from(name: str, saved: PartitionSnapshot) -> Partition:
 def _load_rows(partition: Partition, saved: PartitionSnapshot) -> None:
     ids = c.ints(saved.ids)
     ordinals = c.ints(saved.ordinals)
-    id_of_key = {key: row_id for key, row_id in zip(saved.keys, ids.tolist()) if key is not None}
+    keys = msgspec.msgpack.decode(saved.keys, type=list[str | None])
+    tags = msgspec.msgpack.decode(saved.tags, type=list[Raw])
     in_order = c.ascending(ids, MAX_COUNT) and c.ascending(ordinals, saved.next_ordinal)
-    one_for_each_row = len(ordinals) == len(saved.keys) == len(saved.tags) == len(ids)
-    keys_differ = len(id_of_key) == len(saved.keys) - saved.keys.count(None)
-    if not (in_order and one_for_each_row and keys_differ):
+    if not (in_order and len(ordinals) == len(keys) == len(tags) == len(ids)):
         raise ValueError(f"the rows of {partition.name!r} don't agree")
 
-    partition.append(first_id=0, count=len(ids), keys=None, now=0)  # only to make the slots
+    partition.append(first_id=0, count=len(ids), keys=None, tags=None, now=0)  # only to make the slots
     slots = slice(0, len(ids))
     partition.added = saved.added
     partition.next_ordinal = saved.next_ordinal
     partition.ids[slots] = ids
     partition.ordinals[slots] = ordinals
     partition.born[slots] = np.frombuffer(saved.born)
-    partition.keys[slots] = saved.keys
-    partition.id_of_key = id_of_key
-    partition.label_memory = key_memory(id_of_key)
-    partition.set_tags(slots, saved.tags, tag_sizes(saved.tags))
+    for first in range(0, len(ids), slices.ARRAY_ROWS):
+        part = slice(first, min(first + slices.ARRAY_ROWS, len(ids)))
+        _load_labels(partition, part, keys[part], tags[part])
+    if partition.id_of_key.count != len(keys) - keys.count(None):
+        raise ValueError(f"two rows of {partition.name!r} have the same key")
+
+
+def _load_labels(partition: Partition, slots: slice, keys: list[str | None], tags: list[Any]) -> None:
+    if min(map(len, tags)) == len(NO_TAG):  # older snapshots have None for an empty tag
+        for position, tag in enumerate(tags):
+            if len(tag) == len(NO_TAG):
+                tags[position] = NO_TAG
+    has_labels = keys.count(None) < len(keys) or tags.count(NO_TAG) < len(tags)
+    if has_labels:
+        partition.labels.write(slots, list(map(encode, keys)), tags)
+        partition.id_of_key.add(keys, partition.ids[slots].tolist())
 
 
 def _load_column(partition: Partition, field: str, packed: Cells) -> None:

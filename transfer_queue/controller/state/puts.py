@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transfer_queue.controller.state.labels import key_memory, large_tag_bytes, tag_memory, tag_sizes
+from transfer_queue.controller.state.labels import encode_tags, key_memory, large_tag_bytes
 from transfer_queue.controller.state.partition import ROW_OVERHEAD, Partition
 from transfer_queue.errors import InvalidRequest, StorageKeyNotFoundError, some
 from transfer_queue.protocol import cells as c
@@ -35,7 +35,7 @@ class PreparedPut:
     columns: dict[str, NewCells]
     gets_field: Bools | None  # which rows get at least one field; None if all do
     tags: list[m.Tag] | None
-    tag_sizes: list[int]
+    encoded_tags: list[bytes]
     large_tag_bytes: int
     referred: dict[int, int]  # by an extent's position in the commit, how many of its bytes the cells refer to
 
@@ -49,9 +49,10 @@ class PreparedPut:
 
     def memory(self) -> int:
         """At most about this much is added to the controller's memory."""
-        total = self.new_rows * ROW_OVERHEAD + tag_memory(self.tag_sizes)
+        total = self.new_rows * ROW_OVERHEAD + sum(map(len, self.encoded_tags))
         if self.new_keys:
-            total += key_memory(list(filter(None, self.new_keys)))
+            keys = list(filter(None, self.new_keys))
+            total += key_memory(len(keys), sum(map(len, keys)))
         for column in self.columns.values():
             total += column.cells.nbytes
         return total
@@ -91,7 +92,7 @@ def _prepare(partition: Partition, put: m.Put, extent_count: int) -> PreparedPut
             tags = [tags[position] for position in kept.tolist()]
 
     columns = _present_cells(cells_by_field)
-    sizes = tag_sizes(tags or ())
+    encoded_tags = encode_tags(tags or ())
     return PreparedPut(
         partition=put.rows.partition,
         slots=slots,
@@ -101,8 +102,8 @@ def _prepare(partition: Partition, put: m.Put, extent_count: int) -> PreparedPut
         columns=columns,
         gets_field=_rows_that_get_a_field(columns, len(slots)),
         tags=tags,
-        tag_sizes=sizes,
-        large_tag_bytes=large_tag_bytes(sizes),
+        encoded_tags=encoded_tags,
+        large_tag_bytes=large_tag_bytes(list(map(len, encoded_tags))),
         referred=_bytes_referred(columns, extent_count),
     )
 

@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from transfer_queue.controller.state import slices
+from transfer_queue.controller.state.index import Index
+from transfer_queue.controller.state.matches import Matches
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.task import DEALT, FRESH, SET_ASIDE
 from transfer_queue.protocol.cells import Bools, Ints, grown
@@ -46,14 +49,21 @@ class TakeSpec:
     config: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def enough(self) -> int | None:
+        """How many of the oldest ready rows will do to choose from. A user's sampler is shown them all."""
+        if self.builtin:
+            return self.count
+        return None
+
+    @property
     def identity(self) -> Hashable:
         """The same for takes that can share a ready set."""
         return self.task, self.fields, encode(self.where or None), self.takes_dealt
 
 
-class ReadySet:
+class ReadySet(Index):
     def __init__(self, partition: Partition, spec: TakeSpec) -> None:
-        self._partition = partition
+        self.task_name = spec.task
         self._task = partition.task(spec.task)
         self._fields = spec.fields
         self._highest_untaken = FRESH
@@ -63,27 +73,30 @@ class ReadySet:
         self._matches = None
         if spec.where:
             self._matches = compile_where(spec.where)
-        self._out_of_bounds = [compile_where(where) for where in _opposite_bounds(spec.where or {})]
-        self._position: int | None = None  # in the partition's log of changes
+        self._out_of_bounds = _opposite_bounds(spec.where or {})
         self._unfinished_slot: int | None = None
-        self.picker = self._new_picker()
+        picker = self._new_picker(partition)
+        super().__init__(partition, reads_labels=bool(spec.where) or picker.READS_TAGS)
 
     @classmethod
-    def of(cls, partition: Partition, spec: TakeSpec) -> "ReadySet":
-        """The partition's set for this take, brought up to date."""
+    def of(cls, partition: Partition, spec: TakeSpec, enough: int | None = None) -> "ReadySet":
+        """The partition's set for this take, brought up to date. Raises `NotYet` if that would take long.
+
+        With `enough`, it may know only of the oldest rows, if that many of those are available.
+        """
         identity = spec.identity
         recent = partition.recent_ready_sets
         self: ReadySet | None = recent.get(identity)
         if self is not None:
             recent.move_to_end(identity)
-            self._refresh()
+            self.catch_up_now(enough)
             return self
         self = partition.ready_sets.get(identity) or cls(partition, spec)
-        self._refresh()
         partition.ready_sets[identity] = recent[identity] = self
-        sets_that_fit = _BYTES_OF_SETS_KEPT // (self.nbytes + _SET_OVERHEAD)
+        sets_that_fit = _BYTES_OF_SETS_KEPT // (self.picker.nbytes_for(partition.size) + _SET_OVERHEAD)
         while len(recent) > max(_FEWEST_SETS_KEPT, sets_that_fit):
             recent.popitem(last=False)
+        self.catch_up_now(enough)
         return self
 
     @property
@@ -93,19 +106,31 @@ class ReadySet:
     @property
     def mask(self) -> Bools:
         """For every slot, whether its row is ready."""
-        return grown(self.picker.ready.mask, self._partition.size)[: self._partition.size]
+        return grown(self.picker.ready.mask, self.partition.size)[: self.partition.size]
 
     def untaken(self, slots: Ints | slice) -> Bools:
         """Which of these rows the task could still be given, whatever fields they have."""
-        partition = self._partition
+        partition = self.partition
         return (self._task.state[slots] <= self._highest_untaken) & partition.alive[slots] & ~partition.lost[slots]
 
     def unfinished(self) -> Bools:
-        """Rows that lack a field and may yet get it. This reads every row."""
-        slots = np.arange(self._partition.size)
-        lacking = self._lacking(slots)
-        if lacking.any():
-            lacking &= ~self.picker.with_groups(self._hopeless(slots, lacking))
+        """Rows that lack a field and may yet get it. This reads every row, and may raise `NotYet`."""
+        partition = self.partition
+        everything = slice(0, partition.size)
+        has_fields = np.ones(partition.size, bool)
+        for name in self._fields:
+            has_fields &= partition.with_field(name)
+        lacking = self.untaken(everything) & ~has_fields
+        if not lacking.any():
+            return lacking
+        is_stale = np.zeros(partition.size, bool)
+        for where in self._out_of_bounds:
+            stale = Matches.of(partition, where)
+            stale.catch_up_now()
+            is_stale |= stale.mask()
+        hopeless = self._hopeless(everything, lacking, is_stale)
+        if hopeless.any():
+            lacking &= ~self.picker.with_groups(hopeless)
         return lacking
 
     def any_unfinished(self) -> bool:
@@ -119,33 +144,42 @@ class ReadySet:
                 self._unfinished_slot = int(slots[random.randrange(len(slots))])
         return self._unfinished_slot is not None
 
-    def _new_picker(self) -> Oldest:
+    def _new_picker(self, partition: Partition) -> Oldest:
         if self._builtin:
-            return self._builtin.picker(self._partition)
-        return Oldest(self._partition)
+            return self._builtin.picker(partition)
+        return Oldest(partition)
 
     def _lacking(self, slots: Ints) -> Bools:
-        return self.untaken(slots) & ~self._partition.having(self._fields, slots)
+        return self.untaken(slots) & ~self.partition.having(self._fields, slots)
 
-    def _hopeless(self, slots: Ints, lacking: Bools) -> Bools:
+    def _hopeless(self, slots: Ints | slice, lacking: Bools, is_stale: Bools) -> Bools:
         """Rows that no stage will finish: lost ones, and those that lack a field and are stale or set aside."""
-        hopeless: Bools = self._partition.lost[slots]
-        candidates = slots[lacking]
-        given_up = np.zeros(len(candidates), bool)
-        for matches in self._out_of_bounds:
-            given_up |= self._partition.matching(candidates, matches)
-        for task in self._partition.tasks.values():
-            given_up |= task.state[candidates] == SET_ASIDE
-        hopeless[lacking] = given_up
+        given_up = is_stale.copy()
+        for task in self.partition.tasks.values():
+            given_up |= task.state[slots] == SET_ASIDE
+        hopeless: Bools = self.partition.lost[slots] | (given_up & lacking)
         return hopeless
 
-    def _refresh(self) -> None:
-        partition = self._partition
-        if self._position == partition.log.position:
-            return
-        slots = partition.log.since(self._position, partition.size)
+    # As an index
+
+    def _forget(self) -> None:
+        self.picker = self._new_picker(self.partition)
+        self._unfinished_slot = None
+
+    def _candidates(self, slots: slice) -> Bools:
+        is_candidate = self.untaken(slots)
+        for name in self._fields:
+            if self.partition.count(name) < self.partition.rows:
+                is_candidate &= self.partition.having([name], np.arange(slots.start, slots.stop))
+        return is_candidate
+
+    def _count(self) -> int:
+        if self.picker.READS_TAGS:
+            return 0
+        return self.picker.available
+
+    def _update(self, slots: Ints) -> None:
         self.picker.update(slots, self._evaluate(slots))
-        self._position = partition.log.position
         if self._unfinished_slot is not None and self._may_settle(self._unfinished_slot, slots):
             self._unfinished_slot = None
 
@@ -153,27 +187,31 @@ class ReadySet:
         """Whether these changes could have finished the row, or left its group without hope."""
         if unfinished in changed:
             return True
-        hopeless = changed[self._hopeless(changed, self._lacking(changed))]
+        is_stale = np.zeros(len(changed), bool)
+        for where in self._out_of_bounds:
+            is_stale |= self.partition.matching(changed, compile_where(where))
+        hopeless = changed[self._hopeless(changed, self._lacking(changed), is_stale)]
         return self.picker.shares_a_group(unfinished, hopeless)
 
     def _evaluate(self, slots: Ints) -> Bools:
         ready = self.untaken(slots)
         if ready.any():
-            ready &= self._partition.having(self._fields, slots)
-            if self._matches:
-                ready[ready] = self._partition.matching(slots[ready], self._matches)
+            ready &= self.partition.having(self._fields, slots)
+            if self._matches and ready.any():
+                ready[ready] = self.partition.matching(slots[ready], self._matches)
         return ready
 
     def check_invariants(self) -> None:
-        self._refresh()
-        slots = np.arange(self._partition.size)
+        slices.at_once(self.catch_up())
+        slots = np.arange(self.partition.size)
         ready = self._evaluate(slots)
         assert (self.mask == ready).all()
         assert self.picker.ready.count == ready.sum()
-        rebuilt = self._new_picker()
+        rebuilt = self._new_picker(self.partition)
         rebuilt.update(slots, ready)
         assert rebuilt.available == self.picker.available
-        assert self._unfinished_slot is None or self.unfinished()[self._unfinished_slot]
+        if self._unfinished_slot is not None:
+            assert slices.at_once(slices.retried(self.unfinished))[self._unfinished_slot]
 
 
 def _opposite_bounds(where: Tag) -> list[Tag]:

@@ -1,11 +1,13 @@
 """Everything that the controller must still know after a restart. Only `apply.record` changes it."""
 
+from collections import deque
 from collections.abc import Container, Iterator
 
 import numpy as np
 from msgspec import Struct
 
 from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state import slices
 from transfer_queue.controller.state.extents import Catalog
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.partition_snapshot import partition_from, snapshot_of
@@ -17,6 +19,7 @@ from transfer_queue.protocol.snapshot import Plan, Policy, SamplerSnapshot, Snap
 _NO_POLICY = Policy()
 _NO_PARTITION = Partition("")
 _EXTENT_OVERHEAD = 400  # bytes of the controller's memory
+_SWEEP_POLL_SECONDS = 0.005
 
 
 class SessionState(Struct):
@@ -54,14 +57,21 @@ class State:
         self.plans: list[Plan] = []  # a task's plans have no source in common
         self.samplers: dict[str | None, SamplerSnapshot] = {}
 
+        # Partitions that have been removed, and still have unswept rows. A snapshot is taken only when no row is.
+        self.removed: list[Partition] = []
+        self.unswept = 0
+        self.wasteful: set[str] = set()  # partitions that may be worth compacting
+
         # What the machine sets.
         self.now = 0.0
+        self.may_pause = False  # true in a forked child
         self.watched_keys: Container[str] = ()  # the partitions in which somebody waits for a key
 
         # What applying a change leaves for others.
         self.changes: list[ch.Change] = []  # for the journal
         self.announced: set[Topic] = set()  # for the parked calls
         self.cleared_at = 0.0
+        self.leftovers: deque[slices.Work[None]] = deque()  # each frees many objects, a slice at a time
 
         if snapshot:
             self.adopt(snapshot, partitions_of(snapshot))
@@ -74,6 +84,10 @@ class State:
     def partition_or_empty(self, name: str) -> Partition:
         """For reading only: all unknown partitions share one empty stand-in."""
         return self.partitions.get(name, _NO_PARTITION)
+
+    def with_cells(self) -> list[Partition]:
+        """Every partition whose cells may refer to extents."""
+        return [*self.removed, *self.partitions.values()]
 
     def plan_for(self, task: str, source: str) -> Plan | None:
         for plan in self.plans:
@@ -88,7 +102,30 @@ class State:
     def memory(self) -> int:
         """About how many bytes the controller spends on all this."""
         for_extents = _EXTENT_OVERHEAD * len(self.catalog.extents)
-        return for_extents + sum(partition.memory() for partition in self.partitions.values())
+        return for_extents + sum(partition.memory() for partition in self.with_cells())
+
+    # Long work
+
+    def read_aside(self, is_long: bool) -> None:
+        """Has a long read done in a forked child. The rest of the handler must change nothing."""
+        if is_long and not self.may_pause:
+            raise slices.TooLong
+
+    def await_sweep(self) -> None:
+        """For a handler that needs the counts of bytes and cells to be exact."""
+        if self.unswept:
+            raise slices.NotYet(self._until_swept())
+
+    def _until_swept(self) -> slices.Work[None]:
+        while self.unswept:
+            yield _SWEEP_POLL_SECONDS
+
+    def discard(self, leftovers: slices.Work[None]) -> None:
+        self.leftovers.append(leftovers)
+
+    @property
+    def slots(self) -> int:
+        return sum(partition.size for partition in self.partitions.values())
 
     # Grants
 
@@ -118,7 +155,7 @@ class State:
     def cells_within(self, span: tuple[int, int]) -> Iterator[tuple[Partition, str, Ints, Ints]]:
         """For rows with ids in the span: each column's partition, field and slots, and a copy of their cells."""
         lowest, highest = span
-        for partition in self.partitions.values():
+        for partition in self.with_cells():
             first, end = partition.ids[: partition.size].searchsorted((lowest, highest + 1)).tolist()
             if first == end:
                 continue
@@ -149,7 +186,8 @@ class State:
         """For tests."""
         ids = [c.NOTHING]
         cells = []
-        for partition in self.partitions.values():
+        assert self.unswept == sum(partition.unswept for partition in self.with_cells())
+        for partition in self.with_cells():
             partition.check_invariants()
             self._check_grants(partition)
             ids.append(partition.ids[partition.live_slots()])

@@ -12,6 +12,7 @@ from transfer_queue.protocol.cells import KIND, Bools, Ints
 _SLOTS_PER_VALUE = 32
 # An array this short is never worth replacing with a list of slots.
 _ALWAYS_PLAIN = 256
+_VALUES_SAMPLED = 4096
 
 
 class SlotTable:
@@ -44,7 +45,10 @@ class SlotTable:
         return int(self._values.shape[1])
 
     def widen(self, width: int) -> None:
-        self._values = c.widen(self._values, width)
+        if width > self.width:
+            wider = c.growable_zeros((len(self._values), width), self._values.dtype)
+            wider[:, : self.width] = self._values
+            self._values = wider
 
     def __getitem__(self, slots: Ints | slice) -> NDArray[Any]:
         """The result of a slice may be a view, and must not be changed."""
@@ -97,13 +101,16 @@ class SlotTable:
             stop = int(self._listed.searchsorted(end))
         return self._listed[start:stop].copy(), self._values[start:stop].copy()
 
-    def renumber(self, kept: Ints) -> None:
-        """Keeps only these ascending slots, and numbers them from zero."""
-        slots, values = self.entries()
-        positions, found = c.find(kept, slots)
-        self._values = self._zeros(1)
-        self._listed = None
-        self[positions[found]] = values[found]
+    def copy_from(self, source: "SlotTable", source_slots: Ints, slots: Ints) -> None:
+        """The slots must be empty."""
+        if source.is_untouched:
+            return
+        values = source[source_slots]
+        if values.ndim > 1:
+            self.widen(source.width)
+            values = c.widen(values, self.width)
+        is_set = _is_set(values)
+        self[slots[is_set]] = values[is_set]
 
     def _zeros(self, length: int) -> NDArray[Any]:
         return np.zeros((length, *self._values.shape[1:]), self._values.dtype)
@@ -121,12 +128,18 @@ class SlotTable:
 
     def _make_room(self, end: int, incoming: int) -> None:
         """For values that lie past the array's end: grows the array, or changes to a list of slots."""
-        if _fills(int(np.count_nonzero(_is_set(self._values))) + incoming, end):
+        # To count a long array's values would take a while, and one in so many of them usually settles it.
+        step = len(self._values) // _VALUES_SAMPLED + 1
+        if _fills(self._count(step) + incoming, end) or _fills(self._count(step=1) + incoming, end):
             self._values = c.grown(self._values, end + 1)
         else:
             slots, values = self.entries()
             self._listed = slots
             self._values = np.concatenate([values, self._zeros(1)])
+
+    def _count(self, step: int) -> int:
+        """About how many values the array has, judged from one slot in `step`."""
+        return step * int(np.count_nonzero(_is_set(self._values[::step])))
 
     def _set_listed(self, slots: Ints, values: Any) -> None:
         assert self._listed is not None
@@ -140,7 +153,9 @@ class SlotTable:
         end = int(self._listed[-1]) + 1
         # Twice as full as it need be, so that a table at the margin does not change its form at every write.
         if _fills(len(self._listed) // 2, end):
-            self._values = self._spread(0, end + 1)
+            values = c.growable_zeros((end + 1, *self._values.shape[1:]), self._values.dtype)
+            values[self._listed] = self._values[:-1]
+            self._values = values
             self._listed = None
 
 

@@ -101,15 +101,23 @@ class Task:
         elif not self.grant.is_untouched:
             self.grant.erase(slots)
 
-    def renumber(self, kept: Ints) -> None:
-        """The partition has been compacted to these slots."""
-        for table in self._tables():
-            table.renumber(kept)
+    def reset(self) -> None:
+        """Makes every row fresh."""
+        self.state = SlotTable(np.uint8)
+        self.grant = SlotTable(np.int64)
+        self.attempts = SlotTable(np.int32)
+
+    def take_tables_of(self, other: "Task") -> None:
+        """The partition has been compacted, and the other task's tables have the new slots."""
+        self.state = other.state
+        self.grant = other.grant
+        self.attempts = other.attempts
+        self.batches.number_of_slot = other.batches.number_of_slot
         self.unconsumed_slot = None
 
     def memory(self) -> int:
-        tables = sum(table.nbytes for table in self._tables())
+        tables = sum(table.nbytes for table in self.tables())
         return _TASK_OVERHEAD + tables + _BATCH_OVERHEAD * len(self.batches.ids)
 
-    def _tables(self) -> tuple[SlotTable, ...]:
+    def tables(self) -> tuple[SlotTable, ...]:
         return self.state, self.grant, self.attempts, self.batches.number_of_slot

@@ -8,6 +8,7 @@ Topic = Hashable
 ROOM = "room"  # memory may have been freed
 UNITS = "units"  # a unit has come, gone or reported, or has something to free
 LOADED = "loaded"  # a checkpoint has replaced the contents
+SWEPT = "swept"  # nothing is left of any row that has been cleared
 
 
 class KeyWritten(NamedTuple):

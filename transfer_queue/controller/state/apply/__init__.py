@@ -19,6 +19,8 @@ _APPLY: dict[type, Callable[..., None]] = {
     m.Seal: rows.seal,
     m.Configure: rows.configure,
     ch.Drop: rows.drop,
+    ch.DropMany: rows.drop_many,
+    ch.Sweep: rows.sweep,
     ch.SetTags: rows.set_tags,
     ch.StartGroup: rows.start_group,
     ch.Grant: grants.grant,

@@ -6,7 +6,9 @@ These say which rows to hand out when the same thing is asked for again. The han
 import numpy as np
 
 from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state import topics
 from transfer_queue.controller.state.apply.grants import set_row_state
+from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.state import State
 from transfer_queue.controller.state.task import DEALT, FRESH
 from transfer_queue.protocol import cells as c
@@ -31,7 +33,7 @@ def forget_batch(state: State, change: ch.ForgetBatch) -> None:
     partition = state.partitions[change.partition]
     task = partition.task(change.task)
     name = (change.rank, change.index)
-    slots = partition.surviving(task.batches.ids[name])
+    slots = partition.surviving(task.batches.ids.get(name, b""))  # a replay may have compacted sooner
     task.batches.forget(name)
     if change.refuse_from_now:
         task.batches.remember(name, b"", c.NOTHING)
@@ -42,19 +44,25 @@ def forget_batch(state: State, change: ch.ForgetBatch) -> None:
 def reset(state: State, change: m.Reset) -> None:
     """Makes every row fresh. A rank's batch that is still whole stays, so a second epoch can repeat the first."""
     partition = state.partitions[change.partition]
-    slots = partition.live_slots()
     for name, task in partition.tasks.items():
         if change.task not in (None, name):
             continue
-        task.attempts.erase(slots)
         for batch, ids in list(task.batches.ids.items()):
-            _, found = partition.find(c.ints(ids))
-            if not ids or not found.all():
+            if not ids or not _all_survive(partition, ids):
                 task.batches.forget(batch)
         task.batches.returned.clear()
         task.batches.last_forgotten.clear()
-        set_row_state(state, partition, name, slots, FRESH)
+        task.reset()
+        partition.touch_all(name)
+        state.announced.add(topics.task_changed(partition.name, name))
         _end_plan(state, name, change.partition)
+
+
+def _all_survive(partition: Partition, ids: bytes) -> bool:
+    if partition.rows == partition.added:  # no row has ever been cleared
+        return True
+    _, found = partition.find(c.ints(ids))
+    return bool(found.all())
 
 
 # Loaders' plans

@@ -31,6 +31,8 @@ def prepare_load(request: m.LoadSnapshot) -> PreparedLoad:
     """Checks all of a checkpoint's snapshot, and changes nothing."""
     try:
         snapshot = msgspec.msgpack.decode(request.snapshot, type=Snapshot)
+        for saved in snapshot.partitions.values():  # the partition keeps them as they are, and must find them sound
+            msgspec.msgpack.decode(saved.tags, type=list[m.Tag | None])
         partitions = partitions_of(snapshot)
         cells = []
         for partition in partitions.values():

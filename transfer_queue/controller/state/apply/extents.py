@@ -44,6 +44,7 @@ def relocate(state: State, change: ch.Moved) -> None:
         new_cells.append(cells[unchanged])
         cells[unchanged, ADDRESS] += first_address
         partition.columns[field].cells[slots[unchanged]] = cells[unchanged]
+        partition.touch(slots[unchanged])  # it may be in the middle of being compacted
     state.catalog.add(change.extents, c.bytes_by_extent(new_cells), change.span, state.now)
     release_cells(state, old_cells)
 

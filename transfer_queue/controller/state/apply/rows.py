@@ -1,17 +1,21 @@
 """Changes that write rows, clear them, or set a partition's policy."""
 
+import itertools
+
 import numpy as np
 
 from transfer_queue.controller.state import changes as ch
-from transfer_queue.controller.state import topics
-from transfer_queue.controller.state.labels import tag_sizes
+from transfer_queue.controller.state import slices, topics
+from transfer_queue.controller.state.compaction import compact
+from transfer_queue.controller.state.labels import encode_tags
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.puts import PreparedPut, prepare
+from transfer_queue.controller.state.slices import Work
 from transfer_queue.controller.state.state import State
 from transfer_queue.controller.state.task import CONSUMED
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
-from transfer_queue.protocol.cells import ADDRESS, Ints
+from transfer_queue.protocol.cells import ADDRESS, Bools, Ints
 from transfer_queue.protocol.limits import EXTENT_BITS
 from transfer_queue.protocol.snapshot import Plan, Policy
 
@@ -50,19 +54,30 @@ def _write(state: State, put: PreparedPut, first_address: int) -> list[Ints]:
         state.partitions[name] = Partition(name)
     partition = state.partitions[name]
     if put.new_rows:
-        put.slots[put.is_new] = partition.append(state.next_row, put.new_rows, put.new_keys, state.now)
+        tags = _tags_of_new_rows(put)
+        put.slots[put.is_new] = partition.append(state.next_row, put.new_rows, put.new_keys, tags, state.now)
         state.next_row += put.new_rows
 
     all_slots: Ints | slice = put.slots
     if put.is_all_new:  # they lie together, and numpy writes a slice much faster
         all_slots = slice(partition.size - put.new_rows, partition.size)
     replaced = _write_cells(state, partition, put, all_slots, first_address)
-    if put.tags is not None:
-        partition.merge_tags(all_slots, put.tags, put.tag_sizes)
+    if put.tags is not None and not put.is_all_new:
+        exists = ~put.is_new
+        partition.labels.merge_tags(put.slots[exists], list(itertools.compress(put.tags, exists.tolist())))
+        _note_waste(state, partition)
     if put.tags is not None or put.new_rows:
         state.announced.add(topics.rows_written(name))
     _announce_write(state, partition, put.slots)
     return replaced
+
+
+def _tags_of_new_rows(put: PreparedPut) -> list[bytes] | None:
+    if put.tags is None:
+        return None
+    if put.is_all_new:
+        return put.encoded_tags
+    return list(itertools.compress(put.encoded_tags, put.is_new.tolist()))
 
 
 def _write_cells(
@@ -92,7 +107,8 @@ def _write_cells(
 def set_tags(state: State, change: ch.SetTags) -> None:
     partition = state.partitions[change.partition]
     slots = partition.surviving(change.ids)
-    partition.set_tags(slots, change.tags, tag_sizes(change.tags))
+    partition.labels.set_tags(slots, encode_tags(change.tags))
+    _note_waste(state, partition)
     state.announced.add(topics.rows_written(partition.name))
     _announce_write(state, partition, slots)
 
@@ -100,8 +116,9 @@ def set_tags(state: State, change: ch.SetTags) -> None:
 def _announce_write(state: State, partition: Partition, slots: Ints) -> None:
     partition.touch(slots)
     if partition.name in state.watched_keys:
-        for key in partition.keys[slots].tolist():
-            state.announced.add(topics.KeyWritten(partition.name, key))
+        for key in partition.labels.keys(slots):
+            if key is not None:
+                state.announced.add(topics.KeyWritten(partition.name, key))
 
 
 def start_group(state: State, change: ch.StartGroup) -> None:
@@ -135,13 +152,80 @@ def clear_if_consumed(state: State, partition: Partition, slots: Ints) -> None:
         _drop_slots(state, partition, np.unique(slots))
 
 
+def _clear_all_consumed(state: State, partition: Partition) -> None:
+    tasks = state.policy(partition.name).clear_when_consumed_by
+    if not tasks:
+        return
+    everything = slice(0, partition.size)
+    is_consumed = partition.alive[everything].copy()
+    for task in tasks:
+        is_consumed &= partition.task(task).state[everything] == CONSUMED
+    if is_consumed.any():
+        _drop_marked(state, partition, is_consumed)
+
+
+def drop_many(state: State, change: ch.DropMany) -> None:
+    partition = state.partitions[change.partition]
+    is_cleared = np.unpackbits(np.frombuffer(change.bits, np.uint8), count=partition.rows).view(bool)
+    if partition.rows < partition.size:
+        by_slot = np.zeros(partition.size, bool)
+        by_slot[partition.alive[: partition.size]] = is_cleared
+        is_cleared = by_slot
+    _drop_marked(state, partition, is_cleared)
+
+
+def _drop_marked(state: State, partition: Partition, is_cleared: Bools) -> None:
+    if np.count_nonzero(is_cleared) <= slices.ROWS_AT_ONCE:
+        _drop_slots(state, partition, is_cleared.nonzero()[0])
+    else:
+        state.unswept += partition.remove_many(is_cleared, state.now)
+        _announce_clear(state, partition)
+
+
 def _drop_slots(state: State, partition: Partition, slots: Ints) -> None:
     release_cells(state, partition.remove(slots, state.now))
+    _announce_clear(state, partition)
+    is_small = partition.rows <= slices.ROWS and not partition.unswept
+    if is_small and partition.is_wasteful and partition.name not in state.wasteful:
+        slices.at_once(compact_and_forget(state, partition))
+    _note_waste(state, partition)
+
+
+def _announce_clear(state: State, partition: Partition) -> None:
     state.cleared_at = state.now
     state.announced.update((topics.anything(partition.name), topics.ROOM))
-    if partition.compact_if_sparse():
-        for plan in state.plans:
-            _forget_cleared_steps(state, plan)
+
+
+def _note_waste(state: State, partition: Partition) -> None:
+    if partition.is_wasteful:
+        state.wasteful.add(partition.name)
+
+
+def sweep(state: State, change: ch.Sweep) -> None:
+    partition = next_to_sweep(state)
+    before = partition.unswept
+    release_cells(state, partition.sweep(change.rows))
+    state.unswept -= before - partition.unswept
+    state.announced.add(topics.ROOM)
+    if not state.unswept:
+        state.announced.add(topics.SWEPT)
+    if partition.unswept:
+        return
+    if partition in state.removed:
+        state.removed.remove(partition)
+    else:
+        _note_waste(state, partition)
+
+
+def next_to_sweep(state: State) -> Partition:
+    return next(partition for partition in state.with_cells() if partition.unswept)
+
+
+def compact_and_forget(state: State, partition: Partition) -> Work[None]:
+    """This needs no entry in the journal: the batches and steps that it forgets have no row left."""
+    yield from compact(partition)
+    for plan in state.plans:
+        _forget_cleared_steps(state, plan)
 
 
 def clear_partition(state: State, change: m.ClearPartition) -> None:
@@ -150,13 +234,21 @@ def clear_partition(state: State, change: m.ClearPartition) -> None:
     state.policies.pop(name, None)
     partition = state.partitions.pop(name, None)
     if partition:
-        release_cells(state, partition.all_cells())
-        state.cleared_at = state.now
-        state.announced.add(topics.ROOM)
+        _remove(state, partition)
     for plan in list(state.plans):
         if name in plan.spec.sources:
             _remove_source(state, plan, name, was_sealed)
     state.announced.add(topics.anything(name))
+
+
+def _remove(state: State, partition: Partition) -> None:
+    partition.forget_indexes()
+    if partition.unswept or partition.rows > slices.ROWS_AT_ONCE:
+        state.unswept += partition.remove_many(partition.alive[: partition.size].copy(), state.now)
+        state.removed.append(partition)
+    else:
+        release_cells(state, partition.all_cells())
+    _announce_clear(state, partition)
 
 
 def _remove_source(state: State, plan: Plan, source: str, was_sealed: bool) -> None:
@@ -194,6 +286,5 @@ def configure(state: State, change: m.Configure) -> None:
     sealed = state.policy(name).sealed
     state.policies[name] = Policy(sealed, change.ttl, change.max_bytes, change.clear_when_consumed_by, change.replicas)
     if name in state.partitions:
-        partition = state.partitions[name]
-        clear_if_consumed(state, partition, partition.live_slots())
+        _clear_all_consumed(state, state.partitions[name])
     state.announced.update((topics.anything(name), topics.ROOM))

@@ -25,7 +25,7 @@ controller:
   samplers: {}
   # Whether get_meta returns an empty BatchMeta instead of waiting for rows.
   polling_mode: false
-  # Seconds before a silent unit's rows count as lost. A dead unit's do within a minute.
+  # Seconds before the rows of a unit that is silent, or does not restart, count as lost.
   unit_lost_after: 300
   # The controller's memory for keys, tags, shapes and tasks, in bytes or such as 8GiB. By default it is 20% of its
   # host's memory.
@@ -56,6 +56,8 @@ backend:
     # How many copies each extent has. They go on different hosts where there are several. auto keeps two where the
     # units span two hosts or more, and else one.
     replicas: auto
+    # How units copy to each other: tcp, or nixl for RDMA, which needs the extra tqctl[rdma].
+    unit_transport: tcp
     ssd_offload:
       # Whether a unit whose memory is full spills its oldest extents to disk.
       enabled: false

@@ -301,7 +301,7 @@ def test_lost_rows_leave_with_their_group_and_are_named_at_the_end():
         machine.call(m.Locate([m.Selection("p", ["a", "b"])]))
 
 
-def test_a_silent_unit_keeps_its_rows_but_one_that_hangs_up_does_not():
+def test_a_silent_unit_keeps_its_rows_but_one_that_never_restarts_does_not():
     machine = Machine()
     machine.put("p", 1)
     machine.advance(100)
@@ -311,7 +311,7 @@ def test_a_silent_unit_keeps_its_rows_but_one_that_hangs_up_does_not():
     assert machine.state.partitions["p"].lost_rows == 0
     machine.controller.on_heartbeat(m.Heartbeat(info), machine.now)
     machine.controller.on_unit_gone(info.endpoint.token, machine.now)
-    machine.advance(61)
+    machine.advance(301)
     assert machine.state.partitions["p"].lost_rows == 1
 
 

@@ -31,6 +31,7 @@ class UnitRoute(NamedTuple):
 
     same_host: bool
     shared_memory: bool
+    transport: str
 
 
 class BenchActor:
@@ -142,8 +143,15 @@ class BenchActor:
         with closing(Admin(controller, **settings)) as admin:
             reach = admin.reach()
             held_by_unit = admin.partition(partition).units
+            # Bytes from other hosts come through a unit of this one, if it has any.
+            from_afar = "zmq"
+            if any(route.shared_memory for route in reach.values()):
+                from_afar = admin.status().unit_transport
         routes = []
         for unit, held in held_by_unit.items():
             if held:
-                routes.append(UnitRoute(reach[unit].same_host, reach[unit].shared_memory))
+                transport = from_afar
+                if reach[unit].shared_memory:
+                    transport = "shm"
+                routes.append(UnitRoute(reach[unit].same_host, reach[unit].shared_memory, transport))
         return routes

@@ -146,11 +146,7 @@ class StoreTransfer(BatchTransfer):
 
     def route(self) -> tuple[Placement, str]:
         routes = ray.get(self.readers[0].routes.remote(self._controller, self._settings, self._partitions[0]))
-        transports = []
-        if any(route.shared_memory for route in routes):
-            transports.append("shm")
-        if not all(route.shared_memory for route in routes):
-            transports.append("zmq")
+        transports = sorted({route.transport for route in routes}, key=lambda name: (name != "shm", name))
 
         placement = Placement.CROSS_NODE
         stayed_on_host = all(route.same_host or route.shared_memory for route in routes)

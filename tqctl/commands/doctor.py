@@ -5,6 +5,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -21,6 +22,7 @@ from transfer_queue.errors import TransferQueueError, some
 Verdict = Literal["ok", "warning", "failed"]
 _VERDICT_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _LIBRARIES = ("ray", "torch", "tensordict", "pyzmq")
+_RDMA_DEVICES = Path("/sys/class/infiniband")  # Linux lists RoCE and EFA devices here too.
 _LEAST_OPEN_FILES = 4096
 _LEAST_FREE_BYTES = 1 << 30
 _LEAST_FREE_SHARE = 0.1  # of the host's memory
@@ -46,7 +48,7 @@ def doctor() -> None:
 
     Exits with 6 if a check fails. Warnings alone, such as for having no deployment, leave it 0.
     """
-    checks = [_libraries(), _package(), _open_files(), _free_memory(), *_deployment_checks()]
+    checks = [_libraries(), _package(), _open_files(), _free_memory(), _rdma(), *_deployment_checks()]
     diagnosis = Diagnosis(all(check.verdict != "failed" for check in checks), checks)
     printer.show(diagnosis, _view)
     if not diagnosis.ok:
@@ -107,6 +109,13 @@ def _free_memory() -> Check:
         return Check("memory", "ok", finding)
     remedy = "Free some, or lower backend.SimpleStorage.memory_per_host: Ray kills actors on a node that is full."
     return Check("memory", "warning", finding, remedy)
+
+
+def _rdma() -> Check:
+    devices = sorted(path.name for path in _RDMA_DEVICES.glob("*"))
+    if not devices:
+        return Check("rdma", "ok", "this host has no RDMA devices")
+    return Check("rdma", "ok", f"this host has {', '.join(devices)}; units use RDMA if unit_transport is nixl")
 
 
 # The deployment

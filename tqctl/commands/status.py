@@ -28,7 +28,10 @@ def _view(status: Status) -> printer.Parts:
     about = f"{controller.host}, pid {controller.pid}, up {printer.duration(controller.uptime)}"
     if controller.standby:
         about += f", standby on {controller.standby}"
-    yield printer.facts([("controller", about), *health.warnings(status)])
+    facts = [("controller", about)]
+    if status.unit_transport != "tcp" or len({unit.host for unit in status.units}) > 1:
+        facts.append(("transport", f"{status.unit_transport} between units"))
+    yield printer.facts([*facts, *health.warnings(status)])
 
     lines: list[list[object]] = []
     for unit in status.units:

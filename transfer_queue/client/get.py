@@ -73,7 +73,9 @@ def get(
             located: m.Located = yield from session.call(request, m.Located, deadline)
             chosen = choose(_columns_in_order(rows, located.rows))
             try:
-                columns = _read_columns(session, chosen, located.extents, allocate, deadline)
+                columns = _read_columns(
+                    session, chosen, located.extents, allocate, deadline, is_first_try=request.hold is None
+                )
                 break
             except ExtentMissing as missing:
                 if not (yield from tries.pause()):
@@ -113,6 +115,7 @@ def _read_columns(
     extents: dict[int, m.StoredExtent],
     allocate: Allocator,
     deadline: Deadline,
+    is_first_try: bool,
 ) -> dict[str, Column]:
     """Reads each field into one buffer. The cells of the columns that it returns have addresses in those buffers."""
     if not located:
@@ -134,7 +137,9 @@ def _read_columns(
         addresses, sizes, places = ranges_by_field[0]
     else:
         addresses, sizes, places = map(np.concatenate, zip(*ranges_by_field))
-    read_ranges(session, field_buffers, addresses, sizes, places, extents, deadline, may_map=True)
+    read_ranges(
+        session, field_buffers, addresses, sizes, places, extents, deadline, may_map=True, may_use_spares=is_first_try
+    )
     columns = {}
     for (field, cells), buffer in zip(cells_by_field.items(), field_buffers):
         columns[field] = Column(cells, [buffer], located[field].varying)

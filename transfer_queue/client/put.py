@@ -29,6 +29,8 @@ MOST_MERGED_ROWS = 64
 _MOST_MERGED_BYTES = EXTENT_BYTES // 4
 
 _ROW_ID_BYTES = 8
+# The controller may refuse a commit for a change of units that this process has yet to hear of.
+_SECONDS_TO_HEAR_OF_UNITS = 5.0
 
 # A large column starts on a page, so that a get can map it together with those of other puts (`mapped_reads.py`).
 _SMALLEST_ALIGNED = 256 << 10
@@ -108,20 +110,19 @@ def put_batches(session: Session, partition: str, batches: Iterable[Batch], dead
 def _commit_once_written(session: Session, staging: Staging, commit: m.Commit, deadline: Deadline) -> Op[None]:
     """Commits extents whose bytes this process no longer has. Hosts may have come or gone since they were written."""
     partitions = [put.rows.partition for put in commit.puts]
-    tries = Backoff(deadline)
+    tries = Backoff(Deadline(_SECONDS_TO_HEAR_OF_UNITS))
     while True:
         try:
             yield from session.call(commit, list[m.Written], deadline)
             return
         except ExtentsDropped:
-            if not (yield from tries.pause()):
+            is_beyond_repair = any(session.roster.keys().isdisjoint(extent.units) for extent in staging.extents)
+            if is_beyond_repair or not (yield from tries.pause()):
                 raise
-            units_before = [extent.units for extent in staging.extents]
-            with contextlib.suppress(NoRoom):
-                add_missing_copies(session, staging, partitions, deadline)
-            has_changed = units_before != [extent.units for extent in staging.extents]
-            if not has_changed or not all(extent.units for extent in staging.extents):
-                raise
+        started = time.monotonic()
+        with contextlib.suppress(NoRoom):
+            add_missing_copies(session, staging, partitions, deadline)
+            tries.deadline.excuse(started)
 
 
 def _check_row_count(rows: int) -> None:

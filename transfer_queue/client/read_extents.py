@@ -12,6 +12,7 @@ from transfer_queue.client.local_arena import LocalArena
 from transfer_queue.client.mapped_reads import SMALLEST_MAPPED_FIELD, MappedField
 from transfer_queue.client.ranges import BUFFER_BITS, Ranges, plan_ranges, split_into_requests
 from transfer_queue.client.session import Session
+from transfer_queue.client.spares import bring_near
 from transfer_queue.client.unit_client import UnitClient
 from transfer_queue.net.pools import Disconnected
 from transfer_queue.net.stream import Check
@@ -51,17 +52,22 @@ def read_ranges(
     extents: dict[int, m.StoredExtent],
     deadline: Deadline,
     may_map: bool = False,
+    may_use_spares: bool = False,
 ) -> None:
     """Copies each range of the store to its place in the buffers. Raises ExtentMissing if it must be located again.
 
     A place is `index << BUFFER_BITS | offset`, where the index is that of a buffer. `extents` are by their ids.
     With `may_map`, a buffer in the list may be replaced by a mapping that has its bytes already.
+    With `may_use_spares`, extents from other hosts may come through a unit of this one (`spares.py`).
     """
     if not sizes.any():
         return
     extent_ids, ranges = plan_ranges(addresses, sizes, places)
     stored = [extents[extent_id] for extent_id in extent_ids]
     sources = [_choose_source(session, extent) for extent in stored]
+    if may_use_spares and not all(map(session.is_near, sources)):
+        wanted_bytes = np.bincount(ranges.extent, ranges.size).astype(np.int64).tolist()
+        sources = bring_near(session, stored, wanted_bytes, sources, deadline)
     if may_map and max(map(len, buffers)) >= SMALLEST_MAPPED_FIELD:
         ranges = _map_fields(session, buffers, ranges, stored, sources, deadline)
     if len(ranges.size):

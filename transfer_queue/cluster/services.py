@@ -56,6 +56,7 @@ def unit_settings(config: Config, name: str, row_limit: int | None = None) -> Un
         row_limit=row_limit,
         spill_path=spill_path,
         spill_threshold=storage.ssd_offload.threshold_bytes,
+        transport=storage.unit_transport,
     )
 
 

@@ -11,10 +11,11 @@
 Every client imports this package, so the functions below import omegaconf and numpy only when they are called.
 """
 
+import importlib.util
 from typing import TYPE_CHECKING
 
 from transfer_queue.config.catalog import declared
-from transfer_queue.config.settings import Config, Kind, checked, packaged
+from transfer_queue.config.settings import BackendGroup, Config, Kind, checked, packaged
 from transfer_queue.config.sizes import parse_bytes
 from transfer_queue.errors import ConfigError
 
@@ -32,10 +33,7 @@ def resolve(conf: "Source" = None) -> Config:
     config = merged(conf)
     settings = checked(config)
 
-    backend = settings.backend.storage_backend
-    if backend != "SimpleStorage":
-        raise ConfigError(f"backend.storage_backend is {backend!r}, but the only backend is SimpleStorage")
-
+    _check_backend(settings.backend)
     storage = settings.backend.storage
     settings.port_range()
     if storage.least_copies > storage.starting_units:
@@ -49,6 +47,16 @@ def resolve(conf: "Source" = None) -> Config:
     for spec in (settings.controller.sampler, *settings.controller.samplers.values()):
         make_sampler(spec)
     return config
+
+
+def _check_backend(backend: BackendGroup) -> None:
+    if backend.storage_backend != "SimpleStorage":
+        complaint = f"backend.storage_backend is {backend.storage_backend!r}, but the only backend is SimpleStorage"
+        if "mooncake" in backend.storage_backend.lower():
+            complaint += ". For RDMA, install tqctl[rdma] and set backend.SimpleStorage.unit_transport to nixl"
+        raise ConfigError(complaint)
+    if backend.storage.unit_transport == "nixl" and importlib.util.find_spec("nixl_cu12") is None:
+        raise ConfigError("unit_transport is nixl, but NIXL is not installed: install tqctl[rdma] on every host")
 
 
 def published(config: Config) -> Config:

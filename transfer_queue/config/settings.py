@@ -70,7 +70,7 @@ class ControllerGroup(Struct):
     ] = False
     unit_lost_after: Annotated[
         float,
-        Meta(gt=0, description="Seconds before a silent unit's rows count as lost. A dead unit's do within a minute."),
+        Meta(gt=0, description="Seconds before the rows of a unit that is silent, or does not restart, count as lost."),
     ] = 300
     max_memory: Annotated[
         Size,
@@ -147,6 +147,10 @@ class StorageGroup(Struct):
             " auto keeps two where the units span two hosts or more, and else one."
         ),
     ] = "auto"
+    unit_transport: Annotated[
+        Literal["tcp", "nixl"],
+        Meta(description="How units copy to each other: tcp, or nixl for RDMA, which needs the extra tqctl[rdma]."),
+    ] = "tcp"
     ssd_offload: OffloadGroup = field(default_factory=OffloadGroup)
 
     @property

@@ -25,6 +25,7 @@ class ControllerSettings(ControllerGroup):
 
     row_limit: int | None = DEFAULTS.backend.storage.total_storage_size
     replicas: int = DEFAULTS.backend.storage.replicas_as_number
+    unit_transport: str = DEFAULTS.backend.storage.unit_transport
     starting_units: int = 0  # how many units the deployment starts with
     expected_rows: int = 0  # A partition does not count as consumed before it has had this many rows.
     config: Config = field(default_factory=dict)  # all of the deployment's settings, as clients are told them
@@ -42,6 +43,7 @@ class ControllerSettings(ControllerGroup):
             max_memory=parse_bytes(max_memory, "controller.max_memory"),
             row_limit=settings.backend.storage.total_storage_size,
             replicas=settings.backend.storage.replicas_as_number,
+            unit_transport=settings.backend.storage.unit_transport,
             starting_units=settings.backend.storage.starting_units,
             expected_rows=int(os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM") or 0),
             config=published(config),

@@ -34,6 +34,7 @@ class UnitStatus(Struct):
     resident: int  # used, plus free pages kept warm
     spilled: int
     refused: int
+    mapped: int = 0  # cleared, but still mapped by readers, and so in neither `used` nor `resident`
 
 
 class ControllerStatus(Struct):
@@ -82,6 +83,7 @@ class Status(Struct):
     longest_wait: float
     counters: dict[str, int]  # since the controller started
     latency: dict[str, Latency]  # of whole puts and gets, as clients report it
+    unit_transport: str = "tcp"  # how units copy to each other
 
 
 class TaskStatus(Struct):

@@ -25,6 +25,7 @@ from transfer_queue.net.copy_streams import (
     read_exactly,
     read_message,
 )
+from transfer_queue.net.listening import Interface
 from transfer_queue.net.pools import Disconnected
 from transfer_queue.net.server import Malformed, Server, decode
 from transfer_queue.protocol import cells as c
@@ -38,6 +39,7 @@ from transfer_queue.runtime.workers import Workers
 from transfer_queue.unit.arena import Allocation
 from transfer_queue.unit.extents import ExtentStore
 from transfer_queue.unit.frames import answer
+from transfer_queue.unit.nixl_transport import NixlTransport
 
 _LARGEST_COPY = 64 << 20
 _MOST_SPARES_LISTED = 10_000
@@ -49,11 +51,11 @@ _order_runners = Workers("tq-orders", 4)
 class Copier:
     """`lock` guards `extents`, and this object's own lists."""
 
-    def __init__(self, server: Server, extents: ExtentStore, lock: threading.Lock) -> None:
+    def __init__(self, server: Server, extents: ExtentStore, lock: threading.Lock, transport: Transport) -> None:
         self._server = server
         self._extents = extents
         self._lock = lock
-        self._transport: Transport = TcpTransport()
+        self._transport = transport
         self._streams = CopyStreams()
         self._arriving: set[int] = set()  # the keys of the extents that some thread is copying in
         self._arrived = threading.Condition(lock)
@@ -226,9 +228,16 @@ class Copier:
 
         try:
             return self._streams.use(source, exchange)
-        except (Disconnected, OSError) as error:
+        except (Disconnected, Malformed, OSError) as error:
             self._server.log.warning("a copy from %r failed: %s", source, error)
             return []
 
     def _log_failure(self, error: BaseException) -> None:
         self._server.log.error("a copy stream failed: %r", error)
+
+
+def open_transport(name: str, interface: Interface) -> Transport:
+    """`name` is the setting `unit_transport`."""
+    if name == "nixl":
+        return NixlTransport(interface.ports)
+    return TcpTransport()

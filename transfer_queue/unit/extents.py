@@ -80,6 +80,7 @@ class UnitSettings(Struct):
     row_limit: int | None
     spill_path: str | None
     spill_threshold: int  # extents of at least this many bytes are spilled before the others
+    transport: str = "tcp"  # between units
 
 
 class ExtentStore:

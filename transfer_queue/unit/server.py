@@ -35,7 +35,7 @@ from transfer_queue.protocol.values import encode
 from transfer_queue.runtime.recycling import keep_heap_warm
 from transfer_queue.runtime.state_folder import StateFolder
 from transfer_queue.unit.arena import Allocation
-from transfer_queue.unit.copier import Copier
+from transfer_queue.unit.copier import Copier, open_transport
 from transfer_queue.unit.extents import ExtentStore, UnitSettings
 from transfer_queue.unit.frames import FrameTransfers, answer
 from transfer_queue.unit.heartbeat import HeartbeatSender
@@ -87,7 +87,7 @@ class UnitServer(Server):
         super().__init__(token, listeners, MAX_UNIT_MESSAGE, state_folder.log)
         self._router = Router(self.keeper.listener("zmq", interface.listen), self, self._on_zmq_request)
         self._frames = FrameTransfers(self._router, self._extents, self._lock)
-        self._copier = Copier(self, self._extents, self._lock)
+        self._copier = Copier(self, self._extents, self._lock, open_transport(settings.transport, interface))
         self.keeper.start()
 
         host, tcp_port, *_ = tcp_listener.getsockname()

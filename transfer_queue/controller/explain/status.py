@@ -100,6 +100,7 @@ class Reporter:
             longest_wait=state.now - min((call.since for call in callers), default=state.now),
             counters={name: self._counters[name] for name in r.COUNTERS},
             latency=self._latency,
+            unit_transport=self._settings.unit_transport,
         )
 
     def _lacks_standby(self, controller: r.ControllerStatus, units: list[r.UnitStatus]) -> bool:
@@ -139,6 +140,7 @@ class Reporter:
                 resident=heartbeat.resident,
                 spilled=heartbeat.spilled,
                 refused=heartbeat.refused,
+                mapped=heartbeat.mapped,
             )
             statuses.append(status)
         return sorted(statuses, key=lambda status: partitions.natural_order(status.id))

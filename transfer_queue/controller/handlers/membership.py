@@ -27,7 +27,7 @@ _HEARTBEAT_SECONDS = 0.5
 _HEARTBEAT_SECONDS_WHILE_COPYING = 0.05  # Only a heartbeat can say that an order has ended.
 # A silent unit is passed over, but keeps its rows until `unit_lost_after`: it may only be stopped or cut off.
 _SILENT_AFTER = 3.0
-# A unit whose stream ends while it is in good health has died. By this time, the memory kept for its restart is gone.
+# A unit whose stream ends while it is in good health has died. It gets this long to restart, unless rows need it.
 _DEAD_AFTER = 60.0
 # Replies wait this long, so that on a busy host the caller's answer doesn't queue behind the units' work.
 _REPLY_DELAY = 0.002
@@ -225,11 +225,20 @@ class Membership:
             health.heard_at = min(now, health.heard_at + deaf_for)
             health.disconnected_at += deaf_for
             silence = now - health.heard_at
-            if now - health.disconnected_at > _DEAD_AFTER or silence > self._unit_lost_after:
+            is_dead = now - health.disconnected_at > _DEAD_AFTER
+            if (is_dead and not self._has_last_copies(unit_id)) or silence > self._unit_lost_after:
                 self.remove(self._catalog.units[unit_id], "has been given up", for_good=False)
             elif silence > _SILENT_AFTER:
                 self._set_alive(unit_id, False, "is silent")
         self._lose_some()
+
+    def _has_last_copies(self, unit_id: int) -> bool:
+        """Whether some extent of this unit's has no holder that answers."""
+        for unit_ids, _ in self._catalog.groups:
+            holders = self._catalog.holders(unit_ids)
+            if unit_id in unit_ids and not any(self.health[unit.unit_id].alive for unit in holders):
+                return True
+        return False
 
     def remove(self, unit: Unit, reason: str, for_good: bool) -> None:
         record(self._state, ch.RemoveUnit(unit.unit_id, for_good))

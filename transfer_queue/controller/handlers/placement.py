@@ -5,6 +5,7 @@ units that *stay*: those that are not draining, and have been heard from lately.
 """
 
 import enum
+from collections import Counter
 from collections.abc import Iterable
 
 from transfer_queue.config.settings import AUTO
@@ -27,6 +28,14 @@ class Verdict(enum.Enum):
 
 def satisfies(units: list[Unit], wanted: m.Wanted) -> bool:
     return len(units) >= wanted.copies and len({unit.host for unit in units}) >= wanted.hosts
+
+
+def barred_hosts(holders: list[Unit], wanted: m.Wanted) -> frozenset[str]:
+    """The hosts on which one more copy would be of no use."""
+    hosts = frozenset(unit.host for unit in holders)
+    if len(hosts) < wanted.hosts:
+        return hosts
+    return frozenset()
 
 
 def pick(candidates: Iterable[Unit], wanted: m.Wanted) -> list[Unit]:
@@ -143,21 +152,20 @@ class Placement:
 
     # For drains and operators
 
-    def bytes_short_without(self, leaving: Unit) -> int:
-        """How many of the unit's bytes would have to be copied elsewhere if it left."""
+    def short_without(self, leaving: Unit) -> Counter[frozenset[str]]:
+        """The bytes that would have to be copied if the unit left, by the hosts that could not take them."""
         others = [unit for unit in self._units.usable() if unit is not leaving]
         wanted_of_most = wanted_among(others, self._catalog.replicas)
-        total = 0
+        short: Counter[frozenset[str]] = Counter()
         for key, group in self._catalog.groups.items():
             unit_ids, _ = key
-            if leaving.unit_id not in unit_ids:
-                continue
             wanted = wanted_of_most
             if self._is_single(key):
                 wanted = m.Wanted()
-            if not satisfies([unit for unit in self.holders(key) if unit is not leaving and not unit.draining], wanted):
-                total += group.nbytes
-        return total
+            remaining = [unit for unit in self.holders(key) if unit is not leaving and not unit.draining]
+            if leaving.unit_id in unit_ids and not satisfies(remaining, wanted):
+                short[barred_hosts(remaining, wanted)] += group.nbytes
+        return short
 
     def shortage(self) -> str | None:
         """A sentence on the extents that have too few copies within reach, if there are any."""

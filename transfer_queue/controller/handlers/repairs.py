@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from transfer_queue.controller.handlers.capacity.unit_memory import ByUnit, UnitMemory
 from transfer_queue.controller.handlers.membership import Membership
-from transfer_queue.controller.handlers.placement import Placement, Verdict, pick, satisfies
+from transfer_queue.controller.handlers.placement import Placement, Verdict, barred_hosts, pick, satisfies
 from transfer_queue.controller.parked import Wait
 from transfer_queue.controller.state import changes as ch
 from transfer_queue.controller.state import topics
@@ -84,10 +84,12 @@ class Repairs:
         if any(other.host == unit.host for other in others):
             return  # they inherit its share of the host's memory
         rooms = self._memory.rooms(0.0)
-        room = sum(rooms[other.unit_id] for other in others)
-        needed = self._placement.bytes_short_without(unit)
-        if needed > room:
-            raise CapacityError(f"{unit.name} holds {needed:,} bytes, but the others have room for {room:,}")
+        short = self._placement.short_without(unit)
+        short[frozenset()] = short.total()  # Each part must fit where it may go, and the whole must fit too.
+        for barred, needed in short.items():
+            room = sum(rooms[other.unit_id] for other in others if other.host not in barred)
+            if needed > room:
+                raise CapacityError(f"{needed:,} bytes of {unit.name} must move, but the others have room for {room:,}")
 
     def _remove_once_empty(self, unit: Unit) -> Wait | None:
         if unit.extents or self._units.keeps_held_extents(unit):
@@ -170,11 +172,8 @@ class Repairs:
     # Too few
 
     def _restore(self, key: GroupKey) -> None:
-        staying = self._placement.staying_holders(key)
-        hosts = {unit.host for unit in staying}
-        targets = self._units.usable()
-        if len(hosts) < self._placement.wanted_of(key).hosts:
-            targets = [unit for unit in targets if unit.host not in hosts]
+        barred = barred_hosts(self._placement.staying_holders(key), self._placement.wanted_of(key))
+        targets = [unit for unit in self._units.usable() if unit.host not in barred]
         while self._extents_left:
             if not any(self._order(key, route) for route in self._routes(key, targets)):
                 return

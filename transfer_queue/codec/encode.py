@@ -22,7 +22,7 @@ from tensordict import (
 from transfer_queue.codec.batch import Batch
 from transfer_queue.codec.column import Column
 from transfer_queue.codec.devices import check_storage, raw_bytes
-from transfer_queue.codec.internals import NestedTensor, stack_values
+from transfer_queue.codec.internals import DeferredStack, NestedTensor, stack_values
 from transfer_queue.codec.soundness import JaggedRows, check_sparse, jagged_rows, nested_rows
 from transfer_queue.codec.tensors import DTYPES, NestedRow, tensor_code
 from transfer_queue.errors import FieldError, InvalidRequest, some
@@ -32,7 +32,7 @@ from transfer_queue.runtime.buffers import Buffer
 
 DataParser = Callable[[dict[str, Any]], Mapping[str, Any]]
 
-_NON_TENSORS = (NonTensorData, NonTensorStack, MetaData)
+_NON_TENSORS = (NonTensorData, NonTensorStack, DeferredStack, MetaData)
 
 
 class _SharedValue:

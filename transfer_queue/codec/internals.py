@@ -4,15 +4,30 @@ Each saves 10–50 µs over the public way, on every field or cell.
 """
 
 import functools
+import threading
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
+from tensordict.utils import LinkedList
 from torch.nested._internal.nested_tensor import NestedTensor as NestedTensor
 
 from transfer_queue.protocol.cells import Ints, starts
 from transfer_queue.runtime.collector import collection_paused
+
+_SMALLEST_DEFERRED_STACK = 128
+_NEEDING_NO_MEMBERS = {
+    "tolist",
+    "batch_size",
+    "_batch_size",
+    "shape",
+    "ndim",
+    "batch_dims",
+    "_is_non_tensor",
+    "__class__",
+}
+_members_lock = threading.Lock()
 
 
 def jagged_parts(tensor: NestedTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
@@ -71,14 +86,25 @@ def make_tensordict(columns: dict[str, Any], rows: int, device: torch.device | N
 
 
 def make_stack(values: list[Any]) -> NonTensorStack:
-    """A NonTensorStack of plain values.
-
-    The constructor takes 7 µs a row in tensordict 0.10, so it builds only the first member. The others copy that
-    member's attributes, with a value and an empty inner TensorDict of their own.
-    """
+    """A NonTensorStack of values that are no TensorDicts or the like. It keeps the list."""
     stack = NonTensorStack(values[0])
-    members = stack.tensordicts
-    member_attributes = vars(members[0])
+    stack._batch_size = torch.Size([len(values)])
+    if len(values) < _SMALLEST_DEFERRED_STACK:
+        stack.tensordicts = _members_like(stack.tensordicts[0], values)
+    else:
+        stack._values = values
+        stack.__class__ = DeferredStack
+    return stack
+
+
+def _members_like(first: NonTensorData, values: list[Any]) -> list[NonTensorData]:
+    """A member for each value, given that of the first.
+
+    The constructor takes 7 µs a row in tensordict 0.10, so the others copy the first one's attributes, with a value
+    and an empty inner TensorDict of their own.
+    """
+    members = [first]
+    member_attributes = vars(first)
     inner_attributes = vars(member_attributes["_tensordict"])
     non_tensors = member_attributes["_non_tensordict"]
     new = object.__new__
@@ -89,13 +115,63 @@ def make_stack(values: list[Any]) -> NonTensorStack:
             member = new(NonTensorData)
             member.__dict__.update(member_attributes, _tensordict=inner, _non_tensordict={**non_tensors, "data": value})
             members.append(member)
-    stack._batch_size = torch.Size([len(values)])
-    return stack
+    return members
+
+
+class DeferredStack(NonTensorStack):  # type: ignore[misc]
+    """A NonTensorStack that has its values in a list, and no members yet. Only `make_stack` makes one.
+
+    A member is six objects, and making them would be most of a get of many strings. Most readers only ask for the list.
+    On any other use, this makes its members and turns into a plain NonTensorStack.
+    """
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        """tensordict calls `type(stack)(...)`, or `__new__` alone, to make another like it."""
+        if args or options:
+            return NonTensorStack(*args, **options)
+        return object.__new__(NonTensorStack)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _NEEDING_NO_MEMBERS:
+            _make_members(self)
+        return object.__getattribute__(self, name)
+
+    def tolist(self, **options: Any) -> Any:
+        values = _deferred_values(self)
+        if values is None or options.keys() - {"as_linked_list"}:
+            _make_members(self)
+            return NonTensorStack.tolist(self, **options)
+        if options.get("as_linked_list"):
+            return LinkedList(values, td=self)
+        return list(values)
+
+
+DeferredStack.__name__ = NonTensorStack.__name__  # A TensorDict prints this.
+
+
+def _deferred_values(stack: NonTensorStack) -> list[Any] | None:
+    values: list[Any] | None = object.__getattribute__(stack, "__dict__").get("_values")
+    return values
+
+
+def _make_members(stack: NonTensorStack) -> None:
+    """Several threads may do this at once. The members that are finished first are kept."""
+    attributes = object.__getattribute__(stack, "__dict__")
+    members = attributes["tensordicts"]
+    values = attributes.get("_values")
+    if values is not None:
+        made = _members_like(members[0], values)
+        with _members_lock:
+            if "_values" in attributes:
+                members[:] = made
+                del attributes["_values"]
+    stack.__class__ = NonTensorStack
 
 
 def stack_values(stack: NonTensorStack) -> list[Any]:
     """The same as `stack.tolist()`, but quicker for a stack of one axis."""
-    members = stack.tensordicts
-    if len(stack.batch_size) == 1 and all(type(member) is NonTensorData for member in members):
-        return [member._non_tensordict["data"] for member in members]
+    if type(stack) is not DeferredStack and len(stack.batch_size) == 1:
+        members = stack.tensordicts
+        if all(type(member) is NonTensorData for member in members):
+            return [member._non_tensordict["data"] for member in members]
     return stack.tolist()  # type: ignore[no-any-return]

@@ -13,6 +13,9 @@ import contextlib
 import functools
 import mmap
 import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +23,6 @@ import numpy as np
 
 from transfer_queue.client.local_arena import LocalArena
 from transfer_queue.client.ranges import Ranges
-from transfer_queue.protocol.cells import Bools
 from transfer_queue.runtime import range_locks
 from transfer_queue.runtime.buffers import Buffer
 from transfer_queue.runtime.fork import close_after_fork
@@ -36,7 +38,7 @@ _LEAST_MAPPED_SHARE = 7 / 8
 _ALIGNMENT = 16  # of a field's first byte, as `malloc` would give
 
 # The kernel limits how many mappings a process has, and a process that reaches the limit can't even allocate memory.
-_SHARE_OF_MAPPINGS = 1 / 4
+_SHARE_OF_MAPPINGS = 1 / 2
 _USUAL_MOST_MAPPINGS = 65530
 _mappings_of_field: dict[int, int] = {}  # by the `id` of each live `MappedField`
 
@@ -50,55 +52,91 @@ class Piece(NamedTuple):
     position: int
 
 
-class Layout(NamedTuple):
+class _Range(NamedTuple):
+    """One line of `Ranges`."""
+
+    extent: int
+    offset: int
+    size: int
+    buffer: int
+    buffer_offset: int
+
+    def part(self, skipped: int, size: int) -> "_Range":
+        return _Range(self.extent, self.offset + skipped, size, self.buffer, self.buffer_offset + skipped)
+
+
+@dataclass
+class Layout:
     """How one field would be mapped."""
 
     buffer: int  # An index into the read's list of buffers.
     size: int
     start: int  # The position of the field's first byte in its range of addresses.
-    pieces: list[Piece]
-    rest: Ranges  # What is left to copy.
+    pieces: list[Piece] = field(default_factory=list)
+    ranges: list[int] = field(default_factory=list)  # The indexes of the read's ranges that the pieces come from.
+    edges: list[_Range] = field(default_factory=list)  # What the pieces leave out of those ranges.
+
+    def add(self, index: int, whole: _Range) -> None:
+        """A page that two ranges share is copied. The field's first and last pages show nothing else, so are mapped."""
+        first = self.start + whole.buffer_offset
+        end = first + whole.size
+        first_page = first + -first % PAGE
+        if first == self.start:
+            first_page = first - first % PAGE
+        end_of_pages = end - end % PAGE
+        if end == self.start + self.size:
+            end_of_pages = end + -end % PAGE
+        self.ranges.append(index)
+        self.pieces.append(
+            Piece(whole.extent, whole.offset + first_page - first, end_of_pages - first_page, first_page)
+        )
+        if first < first_page:
+            self.edges.append(whole.part(0, first_page - first))
+        if end_of_pages < end:
+            self.edges.append(whole.part(end_of_pages - first, end - end_of_pages))
 
 
-def plan_layouts(ranges: Ranges, buffers: list[Buffer], is_near: Bools) -> list[Layout]:
-    """Returns a layout for each field that is worth mapping. `is_near` has an entry for each extent."""
-    is_candidate = (ranges.size >= _SMALLEST_PIECE) & is_near[ranges.extent]
-    candidate_bytes = np.bincount(ranges.buffer, ranges.size * is_candidate)
-    layouts = []
-    for index in np.flatnonzero(candidate_bytes >= SMALLEST_MAPPED_FIELD * _LEAST_MAPPED_SHARE).tolist():
-        buffer = buffers[index]
-        if isinstance(buffer, memoryview) and len(buffer) >= SMALLEST_MAPPED_FIELD:
-            its = np.flatnonzero(ranges.buffer == index)
-            layout = _plan_layout(ranges.select(its), is_candidate[its], len(buffer))
-            if layout is not None:
-                layouts.append(layout)
-    return layouts
+def plan_layouts(ranges: Ranges, buffers: list[Buffer], is_near: Callable[[int], bool]) -> list[Layout]:
+    """Returns a layout for each field that is worth mapping. `is_near` is asked about the index of an extent."""
+    large = np.flatnonzero(ranges.size >= _SMALLEST_PIECE)
+    by_buffer: defaultdict[int, dict[int, _Range]] = defaultdict(dict)
+    for index, *values in zip(large.tolist(), *(array[large].tolist() for array in ranges)):
+        candidate = _Range(*values)
+        if is_near(candidate.extent):
+            by_buffer[candidate.buffer][index] = candidate
+    layouts = [_plan_layout(buffers[buffer], candidates) for buffer, candidates in by_buffer.items()]
+    return [layout for layout in layouts if layout is not None]
 
 
-def _plan_layout(ranges: Ranges, is_candidate: Bools, size: int) -> Layout | None:
-    # The field is placed so that its largest range lies at the same place in a huge page as it does in its extent.
-    shifts = ranges.offset - ranges.buffer_offset
-    start = int(shifts[(ranges.size * is_candidate).argmax()]) % HUGE_PAGE
-    is_mapped = is_candidate & ((shifts - start) % PAGE == 0)
-    if start % _ALIGNMENT or ranges.size[is_mapped].sum() < size * _LEAST_MAPPED_SHARE:
+def _plan_layout(buffer: Buffer, candidates: dict[int, _Range]) -> Layout | None:
+    if not isinstance(buffer, memoryview) or len(buffer) < SMALLEST_MAPPED_FIELD:
         return None
+    # The field is placed so that its largest range lies at the same place in a huge page as it does in its extent.
+    largest = max(candidates.values(), key=lambda candidate: candidate.size)
+    start = (largest.offset - largest.buffer_offset) % HUGE_PAGE
+    if start % _ALIGNMENT:
+        return None
+    layout = Layout(largest.buffer, len(buffer), start)
+    for index, candidate in candidates.items():
+        if (start + candidate.buffer_offset - candidate.offset) % PAGE == 0:
+            layout.add(index, candidate)
+    if sum(piece.size for piece in layout.pieces) < layout.size * _LEAST_MAPPED_SHARE:
+        return None
+    return layout
 
-    # A page that two ranges share is copied. The field's first and last pages are shared with nothing that it shows.
-    mapped = ranges.select(np.flatnonzero(is_mapped))
-    firsts = start + mapped.buffer_offset
-    ends = firsts + mapped.size
-    page_firsts = np.where(firsts == start, firsts - firsts % PAGE, firsts + -firsts % PAGE)
-    page_ends = np.where(ends == start + size, ends + -ends % PAGE, ends - ends % PAGE)
-    columns = [mapped.extent, mapped.offset + page_firsts - firsts, page_ends - page_firsts, page_firsts]
-    pieces = [Piece(*values) for values in np.stack(columns, axis=1).tolist()]
 
-    heads = mapped._replace(size=page_firsts - firsts)
-    before_tail = page_ends - firsts
-    tails = mapped._replace(
-        offset=mapped.offset + before_tail, size=ends - page_ends, buffer_offset=mapped.buffer_offset + before_tail
-    )
-    rest = Ranges.concat([ranges.select(np.flatnonzero(~is_mapped)), heads, tails])
-    return Layout(int(ranges.buffer[0]), size, start, pieces, rest.select(np.flatnonzero(rest.size > 0)))
+def left_to_copy(ranges: Ranges, layouts: list[Layout]) -> Ranges:
+    """Returns what these layouts' pieces don't cover, in address order."""
+    is_left = np.ones(len(ranges.size), bool)
+    edges: list[_Range] = []
+    for layout in layouts:
+        is_left[layout.ranges] = False
+        edges += layout.edges
+    left = ranges.select(np.flatnonzero(is_left))
+    if not edges:
+        return left
+    left = Ranges(*map(np.concatenate, zip(left, np.array(edges, np.int64).T)))
+    return left.select(np.lexsort((left.offset, left.extent)))
 
 
 class MappedField(AddressRange):
@@ -144,7 +182,7 @@ def reserve(layouts: list[Layout]) -> list[MappedField]:
 
 def _mappings_for(layout: Layout) -> int:
     """At most: each piece, blank pages around each, and the unused addresses at both ends."""
-    return len(layout.pieces) + min(len(layout.rest.size), len(layout.pieces)) + 4
+    return 2 * len(layout.pieces) + 3
 
 
 @functools.cache

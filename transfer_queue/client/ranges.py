@@ -4,7 +4,6 @@ A get may have a million cells, so everything works on whole arrays.
 """
 
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +28,6 @@ class Ranges(NamedTuple):
     size: Ints
     buffer: Ints  # An index into the list of buffers.
     buffer_offset: Ints
-
-    @classmethod
-    def concat(cls, several: Sequence["Ranges"]) -> "Ranges":
-        return cls(*map(np.concatenate, zip(*several)))
-
-    def in_address_order(self) -> "Ranges":
-        return self.select(np.lexsort((self.offset, self.extent)))
 
     def select(self, which: Ints | slice) -> "Ranges":
         return Ranges(*(array[which] for array in self))

@@ -83,8 +83,12 @@ def _map_fields(
     deadline: Deadline,
 ) -> Ranges:
     """Replaces each buffer that can be mapped, and returns the ranges that must still be copied."""
-    is_near = np.array([_uses_shared_memory(session, [unit]) for unit in sources])
-    fields = mapped_reads.reserve(mapped_reads.plan_layouts(ranges, buffers, is_near))
+    if session.settings.transport != "auto":
+        return ranges
+    layouts = mapped_reads.plan_layouts(ranges, buffers, is_near=lambda extent: session.is_near(sources[extent]))
+    if not layouts:
+        return ranges
+    fields = mapped_reads.reserve(layouts)
     extents_by_unit: defaultdict[int, set[int]] = defaultdict(set)
     for field in fields:
         for piece in field.layout.pieces:
@@ -92,15 +96,9 @@ def _map_fields(
     for its_extents in extents_by_unit.values():
         extent_keys = {index: stored[index].extent_key for index in its_extents}
         fields = _map_from_unit(session, sources[min(its_extents)], extent_keys, fields, deadline)
-    if not fields:
-        return ranges
-
-    is_copied = np.ones(len(buffers), bool)
     for field in fields:
         buffers[field.layout.buffer] = field.contents()
-        is_copied[field.layout.buffer] = False
-    copied = ranges.select(np.flatnonzero(is_copied[ranges.buffer]))
-    return Ranges.concat([copied, *(field.layout.rest for field in fields)]).in_address_order()
+    return mapped_reads.left_to_copy(ranges, [field.layout for field in fields])
 
 
 def _map_from_unit(

@@ -21,6 +21,7 @@ from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
 from transfer_queue.protocol.values import encode, is_plain, type_name
 from transfer_queue.runtime.buffers import Buffer, allocate, copy_ranges, join_into
+from transfer_queue.runtime.recycling import keep_heap_warm
 
 _decode = msgspec.msgpack.Decoder().decode
 _ONE_MORE_SHARER = c.make_kind(0, shared_by=1)  # adding this to a kind raises its `shared_by` by one
@@ -102,6 +103,7 @@ class Column:
     @classmethod
     def objects(cls, values: Sequence[Any]) -> "Column":
         """Row `i` is `values[i]`, which may be anything. Tensors among the values are stored as tensors."""
+        keep_heap_warm()
         if _are_many_ascii_texts(values):
             lengths = np.fromiter(map(len, values), np.int64, len(values))
             if lengths.max() < _STR_32_FROM:
@@ -256,6 +258,7 @@ class Column:
         A pickled value comes as an `Unopened` unless `allow_pickle` is true. A tensor comes as a numpy array, or as
         what `tensor(data, dtype, shape)` returns if that function is given.
         """
+        keep_heap_warm()
         data = self.data
         all_plain = (self.cells[:, KIND] == c.MSGPACK).all()
         if all_plain and len(data) < _DECODE_TOGETHER_BELOW_BYTES * len(self):

@@ -1,4 +1,4 @@
-""".venv/bin/python scripts/mutants.py [NAME ...]
+"""scripts/testnet --hosts 3 .venv/bin/python scripts/mutants.py [NAME ...]
 
 Shows that the tests can fail. Each bug is planted in a temporary copy of the source, and the tests meant for it are
 run there. They must pass without the bug, and fail with it. The exit status is 1 unless every bug is caught.
@@ -18,6 +18,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 COPIES = "tests/integration/test_copies_in_progress.py"
 WORK = "tests/integration/test_work_done.py"
+FAILOVER = "tests/chaos/test_chaos.py::test_by_default_nothing_is_lost_when_the_controller_is_cut_off_or_its_host_dies"
 CAUGHT = "caught"
 
 
@@ -74,11 +75,23 @@ MUTANTS = {
         wrong="if False and batch.size <=",
         tests=[f"{WORK}::test_small_puts_in_flight_together_share_their_requests"],
     ),
+    "reply-before-the-standby-has-the-change": Mutant(
+        path="controller/mirror.py",
+        right="self._confirmed >= change",
+        wrong="True",
+        tests=[FAILOVER],
+    ),
+    "cut-off-controller-is-not-fenced": Mutant(
+        path="controller/mirror.py",
+        right="self._seat.name_copy(None)",
+        wrong="self._seat.term = s.Term(self._seat.term.number, self._seat.name, self._seat.term.host)",
+        tests=[FAILOVER],
+    ),
 }
 
 
 def copy_source(tree: Path) -> None:
-    for folder in ("transfer_queue", "tqctl", "tests"):
+    for folder in ("transfer_queue", "tqctl", "tests", "scripts"):
         shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", tree)
 
@@ -103,8 +116,8 @@ def verdict_on(mutant: Mutant, tree: Path) -> str:
         return f"CAN'T BE PLANTED: the code has moved, and {mutant.path} has {mutant.right!r} {matches} times, not once"
 
     without_bug = run_tests(tree, mutant.tests)
-    if without_bug.returncode != 0:
-        return f"UNPROVEN: its tests fail without it\n{without_bug.stdout}{without_bug.stderr}"
+    if without_bug.returncode != 0 or " skipped" in without_bug.stdout:
+        return f"UNPROVEN: its tests fail or are skipped without it\n{without_bug.stdout}{without_bug.stderr}"
 
     path.write_text(source.replace(mutant.right, mutant.wrong))
     reasons = []

@@ -94,14 +94,14 @@ class Stream:
 
     def _takes_of_the_dead(self) -> Iterator[Call]:
         """Takes that gave no rows, but whose process died before it could give them back. Those rows stay consumed."""
-        deaths = [fault for fault in self._faults if fault.kind == "kill-client"]
-        long_cuts = [fault for fault in self._faults if fault.end - fault.start > _FORGOTTEN_AFTER]
+        deaths = [fault for fault in self._faults if fault.killed]
+        long_cuts = [fault for fault in self._faults if fault.is_cut and fault.end - fault.start > _FORGOTTEN_AFTER]
         last_success = {call.process: call.start for call in self._calls if call.succeeded}
         for take in self._calls:
             if take.kind != "take" or take.succeeded:
                 continue
             was_last = last_success.get(take.process, 0) < take.end
-            died = was_last and any(fault.target == take.worker and take.start < fault.end for fault in deaths)
-            cut_off = any(abs(take.start - fault.start) < 1 for fault in long_cuts)
+            died = was_last and any(take.worker in fault.killed and take.start < fault.end for fault in deaths)
+            cut_off = any(take.host == fault.target and abs(take.start - fault.start) < 1 for fault in long_cuts)
             if died or cut_off:
                 yield take

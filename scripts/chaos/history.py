@@ -11,9 +11,14 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from transfer_queue.config.settings import DEFAULTS
 from transfer_queue.errors import TransferQueueError
 
-TIMEOUT = 4.0  # of every call; a little more than it takes to notice a silent unit
+HEAD = "a"  # the host of Ray's head
+TIMEOUT = 4.0  # of most clients' calls; a little more than it takes to notice a silent unit
+# These keep the default timeout, so their calls stay in flight through a fault, and must then succeed.
+_PATIENT_WORKERS = ("writer-a", "writer-c", "reader-a", "consumer-c", "filler-a", "auditor-b", "inspector-a")
+OUTAGES = ("TimedOut", "Unreachable", "UnitUnavailable", "OutcomeUnknown")
 GARBAGE = -1  # in place of a stamp, for a cell that no put could have written
 
 PAYLOAD = "payload"
@@ -75,6 +80,10 @@ class Call(msgspec.Struct, omit_defaults=True):
         return self.stamp >> _LIFE_BITS
 
     @property
+    def host(self) -> str:
+        return self.worker[-1]
+
+    @property
     def killed(self) -> bool:
         return self.end == math.inf
 
@@ -94,9 +103,37 @@ class Call(msgspec.Struct, omit_defaults=True):
 
 class Fault(msgspec.Struct):
     kind: str
-    target: str
     start: float
-    end: float
+    end: float = math.inf  # when the link was mended or the host began to return, for example
+    target: str = ""
+    killed: list[str] = []  # clients
+    hit_controller: bool = False  # whether the target is the controller's host
+
+    @property
+    def is_hosts_death(self) -> bool:
+        return self.kind in ("kill-host", "lose-host")
+
+    @property
+    def is_cut(self) -> bool:
+        return self.kind in ("cut-link", "cut-controller")
+
+    def overlaps(self, call: Call) -> bool:
+        return self.start < call.end and call.start < self.end
+
+
+class Order(msgspec.Struct):
+    """Tells a host to start a client."""
+
+    folder: str
+    name: str  # a role and a host, such as "writer-a"
+    life: int  # different for each process
+    seed: int
+    pause: float
+    bugs: list[str]
+
+
+class Stuck(Exception):
+    """The store or a client did not get back to work."""
 
 
 class Violation(NamedTuple):
@@ -106,7 +143,6 @@ class Violation(NamedTuple):
 
 class Recorder:
     def __init__(self, folder: Path, worker: str, life: int) -> None:
-        """`life` is different for each process."""
         self._worker = worker
         self._stamps = itertools.count(life << _LIFE_BITS, _MOST_ROWS_APPENDED)
         self._file = (folder / f"{worker}.{life}.calls").open("ab", buffering=0)
@@ -138,6 +174,12 @@ class Recorder:
 
     def _write(self, call: Call) -> None:
         self._file.write(msgspec.json.encode(call) + b"\n")
+
+
+def timeout_of(worker: str) -> float:
+    if worker in _PATIENT_WORKERS:
+        return DEFAULTS.client.timeout
+    return TIMEOUT
 
 
 def key_of(row: int) -> str:

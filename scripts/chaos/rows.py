@@ -15,8 +15,9 @@ LEASING_TASK = "train"
 TAKING_TASK = "count"
 
 SHARED_ROWS = range(200)
-OWN_ROWS = {"a": range(200, 220), "b": range(220, 240)}  # only that host's async client writes these
-ALL_ROWS = range(240)
+# Only that host's async client writes these.
+OWN_ROWS = {"a": range(200, 220), "b": range(220, 240), "c": range(240, 260)}
+ALL_ROWS = range(260)
 
 LARGE_LENGTH = 300_000  # two such cells fill more than an extent, and one is too large for a merged put
 _SHORT_LENGTH = 8

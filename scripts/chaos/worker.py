@@ -4,25 +4,24 @@ import random
 from pathlib import Path
 
 import transfer_queue as tq
-from scripts.chaos.history import Recorder, pulse
+from scripts.chaos.history import Order, Recorder, pulse, timeout_of
 from scripts.chaos.rows import LARGE_LENGTH, SHARED_ROWS
 
 
 class Worker:
-    def __init__(self, folder: Path, name: str, life: int, seed: int, pause: float) -> None:
-        """`name` is a role and a host, such as "writer-a"."""
-        self.folder = folder
-        self.name = name
-        self.host = name[-1]
-        self.history = Recorder(folder, name, life)
-        self.random = random.Random(f"{seed} {life}")
-        self._pause = pause
+    def __init__(self, order: Order) -> None:
+        self.folder = Path(order.folder)
+        self.name = order.name
+        self.host = order.name[-1]
+        self.history = Recorder(self.folder, order.name, order.life)
+        self.random = random.Random(f"{order.seed} {order.life}")
+        self._pause = order.pause
         self.attach()
         self.client = tq.get_client()
-        pulse(folder, name).touch()
+        pulse(self.folder, self.name).touch()
 
     def attach(self) -> None:
-        tq.init()
+        tq.init({"client": {"timeout": timeout_of(self.name)}})
 
     def run(self) -> None:
         raise NotImplementedError

@@ -1,56 +1,63 @@
 """The store under faults, and the checker under planted bugs. `scripts.chaos --faults 200` is the long form."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+import tempfile
 
 import pytest
 
+from scripts.chaos.options import parse_options
+from scripts.chaos.plan import KINDS
+from scripts.chaos.run import Run
+from scripts.chaos.stage import staged
+
+ONE_COPY = "backend.SimpleStorage.replicas=1 controller.unit_lost_after=2 --faults 1 --kinds kill-host --lengths 0"
+
+
+@pytest.fixture(scope="module")
+def stage(three_hosts):
+    """The head has no CPUs and so no unit. The controller is therefore always on a host that may die."""
+    with staged(head_cpus=0) as stage:
+        yield stage
+
 
 @pytest.fixture
-def chaos(testnet, tmp_path):
-    """Runs the script, and gives the kinds of violation that it found, and its output."""
+def chaos(stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
-    def run(arguments):
-        done = subprocess.run(
-            [sys.executable, "-m", "scripts.chaos", *arguments.split()],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "TMPDIR": str(tmp_path)},
-            capture_output=True,
-            text=True,
-        )
-        output = done.stdout + done.stderr
-        summary = re.search(r"^violations: (.*)$", output, re.MULTILINE)
-        assert summary, output
-        found = set(re.findall(r"\d (\w+)", summary[1]))
-        assert done.returncode == bool(found), output
-        return found, output
+    def play(arguments):
+        run = Run(stage, parse_options(arguments.split()))
+        run.play()
+        run.report()
+        return run
 
-    return run
+    return play
 
 
-def ended_so(output, call, ending):
-    """Whether some calls of this kind ended in this way."""
-    return re.search(rf"^  {call}: .*\d {ending}", output, re.MULTILINE)
+def kinds_found(run):
+    return {violation.kind for violation in run.violations}
 
 
-def test_with_two_copies_no_kind_of_fault_loses_or_changes_a_row(chaos):
-    found, output = chaos("--faults 8 --lengths 0 0.1 0.1 0.3 0.8 0.8 3.5 5.5")
-    assert not found, output
-    assert "8 faults" in output
-    assert re.search(r"spilled at most: [1-9]", output), output
-    assert ended_so(output, "load", "ok"), output
+def test_no_fault_of_a_process_loses_or_changes_a_row_of_a_store_that_spills(chaos):
+    kinds = [kind for kind in KINDS if not kind.endswith("-host") and kind != "cut-controller"]
+    run = chaos(f"--spill --faults {len(kinds)} --kinds {' '.join(kinds)} --lengths 0 0.1 0.1 0.3 0.3 0.8 0.8 3.5 5.5")
+    assert not run.violations
+    assert {fault.kind for fault in run.faults} == set(kinds)
+    assert run.most_spilled
+    assert run.endings["load"]["ok"]
     for call in ("put", "clear", "take", "lease"):
-        assert ended_so(output, call, "Cancelled"), output
+        assert run.endings[call]["Cancelled"]
+
+
+def test_by_default_nothing_is_lost_when_the_controller_is_cut_off_or_its_host_dies(chaos):
+    run = chaos("--faults 2 --kinds cut-controller kill-host --lengths 0")
+    assert not run.violations
+    assert {fault.kind for fault in run.faults if fault.hit_controller} == {"cut-controller", "kill-host"}
 
 
 def test_with_one_copy_every_lost_row_is_named_by_an_error(chaos):
-    found, output = chaos("--replicas 1 --faults 4 --kinds kill-unit --lengths 0.1")
-    assert not found, output
+    run = chaos(ONE_COPY)
+    assert not run.violations
     for call in ("get", "audit", "save"):
-        assert ended_so(output, call, "RowsLost"), output
+        assert run.endings[call]["RowsLost"]
 
 
 # Bugs share a run only if none of them can cause another's kind of violation.
@@ -66,14 +73,13 @@ def test_with_one_copy_every_lost_row_is_named_by_an_error(chaos):
             {"ignore_timeouts": "hang", "read_a_wrong_byte": "wrong", "keep_the_rows_of_cancelled_takes": "stranded"},
         ),
         (
-            "--kinds stop-client --lengths 1 --faults 1",
-            {"spoil_the_checkpoint_when_a_save_fails": "checkpoint"},
+            "--kinds stop-client --lengths 1 --faults 2",
+            {"spoil_the_checkpoint_when_a_save_fails": "checkpoint", "cache_listings": "stale"},
         ),
-        ("--kinds stop-client --lengths 1 --faults 2", {"cache_listings": "stale"}),
-        ("--kinds kill-unit --lengths 0 --faults 2 --replicas 1", {"drop_lost_rows_silently": "lost"}),
+        (ONE_COPY, {"drop_lost_rows_silently": "lost"}),
     ],
-    ids=["changes", "reads and takes", "saves", "listings", "losses"],
+    ids=["changes", "reads and takes", "saves and listings", "losses"],
 )
 def test_the_checker_finds_planted_bugs(chaos, faults, violation_by_bug):
-    found, output = chaos(f"{faults} --plant {' '.join(violation_by_bug)}")
-    assert found >= set(violation_by_bug.values()), output
+    run = chaos(f"{faults} --plant {' '.join(violation_by_bug)}")
+    assert kinds_found(run) >= set(violation_by_bug.values())

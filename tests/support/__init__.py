@@ -1,12 +1,16 @@
 """Small tools that several test files use."""
 
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDict
 
+T = TypeVar("T")
 
-def eventually(condition, seconds=30):
+
+def eventually(condition: Callable[[], T], seconds: float = 30) -> T:
     """Waits for something that servers do in the background, and returns it."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -15,7 +19,7 @@ def eventually(condition, seconds=30):
     return result
 
 
-def numbered(first, count, width=0):
+def numbered(first: int, count: int, width: int = 0) -> TensorDict:
     """Rows whose field `n` is their number, with `width` bytes in `blob` that follow from it."""
     numbers = torch.arange(first, first + count)
     columns = {"n": numbers}
@@ -24,9 +28,10 @@ def numbered(first, count, width=0):
     return TensorDict(columns, batch_size=[count])
 
 
-def intact(batch):
+def intact(batch: TensorDict) -> list[int]:
     """The numbers of rows made by `numbered`, once their bytes have been checked."""
     blob = batch["blob"]
     blob = (blob.values() if blob.is_nested else blob).view(len(batch), -1)
     assert torch.equal(blob, batch["n"][:, None] * 1_000_003 + torch.arange(blob.shape[1]))
-    return batch["n"].tolist()
+    numbers: list[int] = batch["n"].tolist()
+    return numbers

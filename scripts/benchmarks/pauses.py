@@ -94,7 +94,7 @@ class Bench:
         yield Operation("kv_list, the same where", lambda: tq.kv_list(PARTITION, where={"version": 7}))
         yield Operation("kv_list, a new where", lambda: tq.kv_list(PARTITION, where=self._new_where()))
         yield Operation("kv_list, a new where with in", lambda: tq.kv_list(PARTITION, where=self._new_where_with_in()))
-        yield Operation("reading by a new where", lambda: admin.read(PARTITION, where=self._new_where()))
+        yield Operation("force_fetch, a new where", lambda: self._take("", mode="force_fetch", where=self._new_where()))
         yield Operation("a new task's first take", lambda: self._take(f"task-{next(self._numbers) % 8}"))
         yield Operation("a take with a new where", self._take_the_last)
         yield Operation("reset_consumption", lambda: client.reset_consumption(PARTITION))

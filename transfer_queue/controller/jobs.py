@@ -70,11 +70,11 @@ class Jobs:
 
     def advance(self, job: Job) -> object:
         """Does a slice. Returns the job if there is more to do, and otherwise what its work returns."""
-        # Large puts could add rows faster than single slices get through them.
+        # Large puts could add rows faster than single slices get through them, so the job does twice as many as came.
         put_meanwhile = self._counters["rows_put"] - job.rows_put
         job.rows_put += put_meanwhile
         try:
-            for _ in range(1 + put_meanwhile // slices.ROWS):
+            for _ in range(1 + 2 * put_meanwhile // slices.ROWS):
                 idle_seconds = next(job.work)
                 if idle_seconds:
                     break

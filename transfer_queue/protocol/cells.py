@@ -15,6 +15,7 @@ of one put have consecutive ids, so a cell may run on from one extent into the n
 import contextlib
 import math
 import mmap
+import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -93,9 +94,11 @@ _INT_BYTES = 8
 _FEW_ROWS_TO_SEND = 16  # so few cells are sent in full, without looking for a pattern in them
 _FEW_CELLS_TO_COUNT = 32  # for so few cells, numpy's fixed costs would be more than a loop in Python
 
-_LEAST_BYTES_TO_RESERVE = 2 << 20
+_LEAST_BYTES_TO_RESERVE = 1 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _BYTES_RESERVED = 2 << 30
 _MAP_NORESERVE = 0x4000  # `mmap` names it only from Python 3.13
+_random = random.Random()
 
 
 def make_kind(code: int, rank: int = 0, nested_axis: int | None = None, shared_by: int = 0) -> int:
@@ -379,8 +382,9 @@ def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
     if length <= len(array):
         return array
     shape = (max(length, 2 * len(array)), *array.shape[1:])
-    if isinstance(array.base, _Reservation) and math.prod(shape) * array.itemsize <= len(array.base):
-        return np.ndarray(shape, array.dtype, array.base)
+    reservation = array.base
+    if isinstance(reservation, _Reservation) and math.prod(shape) * array.itemsize <= reservation.room:
+        return np.ndarray(shape, array.dtype, reservation, reservation.offset)
     larger = growable_zeros(shape, array.dtype)
     larger[: len(array)] = array
     return larger
@@ -388,6 +392,12 @@ def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
 
 class _Reservation(mmap.mmap):
     """Addresses for an array to grow into. A page takes memory only once it is written."""
+
+    offset: int  # where the array starts
+
+    @property
+    def room(self) -> int:
+        return len(self) - self.offset
 
 
 def growable_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -399,6 +409,9 @@ def growable_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]
         reservation = _Reservation(-1, max(_BYTES_RESERVED, 8 * size), mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except OSError:  # the host limits addresses, and not only memory
         return np.zeros(shape, dtype)
-    with contextlib.suppress(OSError, AttributeError):  # With huge pages, a fork has far fewer to share.
-        reservation.madvise(mmap.MADV_HUGEPAGE)
-    return np.ndarray(shape, dtype, reservation)
+    # With huge pages, a fork has far fewer to share. But the first write to one can take milliseconds. So an array has
+    # none until it is large, and starts at a random place, so that a partition's arrays don't all need one at once.
+    reservation.offset = mmap.PAGESIZE * _random.randrange(_HUGE_PAGE_BYTES // mmap.PAGESIZE)
+    with contextlib.suppress(OSError, AttributeError):  # the system has no huge pages
+        reservation.madvise(mmap.MADV_HUGEPAGE, 2 * _HUGE_PAGE_BYTES)
+    return np.ndarray(shape, dtype, reservation, reservation.offset)

@@ -7,7 +7,7 @@ A picker knows a row by its slot: its position in the partition's arrays, where 
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -55,6 +55,12 @@ def _group_label(value: Any) -> Hashable:
         return encode(plain)
     label: Hashable = plain
     return label
+
+
+def _lengthen(by_slot: list[Any], slots: Ints) -> None:
+    """A dict would need none of this, but a large one pauses to rebuild itself as it grows."""
+    if len(slots):
+        by_slot += [None] * (int(slots[-1]) + 1 - len(by_slot))
 
 
 class SlotSet:
@@ -135,6 +141,21 @@ class Oldest:
         """Returns the ready rows whose group is not whole."""
         return NOTHING
 
+    def taking_apart(self, objects: int) -> Generator[float, None, None]:
+        """Frees this many of the picker's objects at each step. It can't be used afterwards."""
+        for container in self._containers():
+            while container:
+                for _ in range(min(objects, len(container))):
+                    if isinstance(container, dict):
+                        container.popitem()
+                    else:
+                        container.pop()
+                yield 0
+
+    def _containers(self) -> list[list[Any] | dict[Any, Any]]:
+        """Those that have an object for each row."""
+        return []
+
     def _best(self, count: int) -> Ints:
         """Returns the `count` rows that go first. That many are available."""
         return self.ready.first(count)
@@ -205,17 +226,18 @@ class TaggedGroups(Oldest):
         self._size = size
         self._tag_name = tag_name
         # These cover only ready rows. A dict whose values are None is a set that keeps its order.
-        self._group_of: dict[int, Hashable] = {}  # each slot's label
+        self._group_of: list[Hashable] = []  # each slot's label, or None
         self._members: dict[Hashable, dict[int, None]] = {}  # each label's slots
         self._whole: OrderedDict[Hashable, None] = OrderedDict()  # the labels that have at least `size` slots
         self._available = 0
 
     def update(self, slots: Ints, ready: Bools) -> None:
         super().update(slots, ready)
+        _lengthen(self._group_of, slots)
         for slot, is_ready, group in zip(slots.tolist(), ready.tolist(), self._labels(slots)):
             if not is_ready:
                 group = None
-            old_group = self._group_of.get(slot)
+            old_group = self._group_of[slot]
             if old_group == group:
                 continue
             if old_group is not None:
@@ -235,12 +257,15 @@ class TaggedGroups(Oldest):
         members = self._members[group]
         if len(members) % self._size == 0:
             self._available -= self._size
-        del self._group_of[slot]
+        self._group_of[slot] = None
         del members[slot]
         if len(members) < self._size:
             self._whole.pop(group, None)
         if not members:
             del self._members[group]
+
+    def _containers(self) -> list[list[Any] | dict[Any, Any]]:
+        return [self._group_of, self._whole, self._members]
 
     def _labels(self, slots: Ints) -> list[Hashable]:
         """Returns each row's label. It is None for a row that lacks the tag, and so is in no group."""
@@ -291,30 +316,48 @@ class Highest(Oldest):
         # An entry is a row's value, negated so that the highest comes first, and its slot. Nothing can be removed from
         # the middle of a heap, so an entry there counts only while it is also the row's entry in `_entries`.
         self._heap: list[tuple[float, int]] = []
-        self._entries: dict[int, tuple[float, int]] = {}
+        self._entries: list[tuple[float, int] | None] = []  # by slot
+        # A heap that was mostly stale. Each update moves a few of its entries that still count into the new one.
+        self._old_heap: list[tuple[float, int]] = []
 
     def update(self, slots: Ints, ready: Bools) -> None:
         super().update(slots, ready)
         entries = self._entries
+        _lengthen(entries, slots)
         for slot in slots[~ready].tolist():
-            entries.pop(slot, None)
+            entries[slot] = None
         ready_slots = slots[ready]
         for slot, value in zip(ready_slots.tolist(), tag_values(self.rows, ready_slots, self._tag_name)):
             entry = (-as_number(value, default=-np.inf), slot)
-            if entries.get(slot) != entry:
+            if entries[slot] != entry:
                 entries[slot] = entry
                 heapq.heappush(self._heap, entry)
-        if len(self._heap) > 2 * len(entries) + _STALE_ENTRIES_ALLOWED:
-            self._heap = sorted(entries.values())  # a sorted list is a heap
+        self._drop_stale_entries(2 * len(slots))
+
+    def _drop_stale_entries(self, most: int) -> None:
+        if not self._old_heap and len(self._heap) > 2 * self.ready.count + _STALE_ENTRIES_ALLOWED:
+            self._old_heap = self._heap
+            self._heap = []
+        for _ in range(min(most, len(self._old_heap))):
+            entry = self._old_heap.pop()  # a heap without its last entry is still a heap
+            _, slot = entry
+            if self._entries[slot] is entry:
+                heapq.heappush(self._heap, entry)
+
+    def _containers(self) -> list[list[Any] | dict[Any, Any]]:
+        return [self._heap, self._old_heap, self._entries]
 
     def _best(self, count: int) -> Ints:
         """The rows leave the heap. The caller must grant them, or else announce them again with `update`."""
         slots: list[int] = []
         while len(slots) < count:
-            entry = heapq.heappop(self._heap)
+            heap = self._heap
+            if self._old_heap and (not heap or self._old_heap[0] < heap[0]):
+                heap = self._old_heap
+            entry = heapq.heappop(heap)
             _, slot = entry
-            if self._entries.get(slot) is entry:
-                del self._entries[slot]
+            if self._entries[slot] is entry:
+                self._entries[slot] = None
                 slots.append(slot)
         return np.array(slots, np.int64)
 

@@ -91,7 +91,6 @@ class Clears:
         found = yield from slices.retried(finish_searches)
         cleared = m.Amount(rows=0, bytes=0)
         for search in found:
-            self._state.discard(search.leftovers())
             if is_stale(self._state, request.epoch):
                 continue
             cleared.rows += int(np.count_nonzero(search.is_chosen))

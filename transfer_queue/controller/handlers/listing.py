@@ -17,13 +17,13 @@ from transfer_queue.protocol.values import encode
 
 # Copying a label takes about this many times less than decoding and testing it.
 _COPIES_FOR_A_TEST = 8
+_SHARE_OF_AN_EMPTY_PAGE = 1 / 64  # of a slice
 
 
 class _Listing(NamedTuple):
     name: str
     is_listed: Bools  # by slot
     labels: FrozenLabels
-    rows_in_a_slice: int
 
 
 def list_keys(state: State, request: m.ListKeys) -> Work[Encoded]:
@@ -36,13 +36,14 @@ def list_keys(state: State, request: m.ListKeys) -> Work[Encoded]:
     share_of_slice = 0.0
     for listing in listings:
         pieces.append(encode(listing.name) + dict_header(int(np.count_nonzero(listing.is_listed))))
-        for first in range(0, len(listing.is_listed), listing.rows_in_a_slice):
+        step = listing.labels.slots_in_a_page
+        for first in range(0, len(listing.is_listed), step):
             if share_of_slice >= 1:
                 share_of_slice = 0
                 yield 0
-            slots = listing.is_listed[first : first + listing.rows_in_a_slice].nonzero()[0] + first
-            pieces.append(listing.labels.joined(slots))
-            share_of_slice += len(slots) / listing.rows_in_a_slice
+            positions = listing.is_listed[first : first + step].nonzero()[0]
+            pieces.append(listing.labels.joined(first, positions))
+            share_of_slice += max(len(positions) / step, _SHARE_OF_AN_EMPTY_PAGE)
     return Encoded(pieces)
 
 
@@ -90,4 +91,4 @@ def _listing(partition: Partition, request: m.ListKeys) -> _Listing:
         first_left_out = c.first_marked(is_listed, request.limit + 1)[-1]
         is_listed = is_listed[:first_left_out]
     rows_in_a_slice = _COPIES_FOR_A_TEST * partition.rows_in_a_slice()
-    return _Listing(partition.name, is_listed, partition.labels.frozen(len(is_listed)), rows_in_a_slice)
+    return _Listing(partition.name, is_listed, partition.labels.frozen(rows_in_a_slice))

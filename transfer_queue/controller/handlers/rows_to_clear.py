@@ -11,7 +11,6 @@ from transfer_queue.controller.state.index import Index
 from transfer_queue.controller.state.keys import MISSING, KeyIndex
 from transfer_queue.controller.state.labels import LARGE_TAG
 from transfer_queue.controller.state.partition import Partition
-from transfer_queue.controller.state.slices import Work
 from transfer_queue.errors import InvalidRequest
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
@@ -37,14 +36,15 @@ class RowsToClear(Index):
     """It first looks up the keys or ids that the request names, and then scans those rows and any that are newer."""
 
     def __init__(self, partition: Partition, request: m.Clear) -> None:
+        self._keys = KeyIndex()  # as a set: a key may get a new row after it has been looked up
         self._request = request
         self._selections = [rows for rows in request.rows if rows.partition == partition.name]
         self._matches = compile_where(request.where or {})
-        self._keys = KeyIndex()  # as a set: a key may get a new row after it has been looked up
         super().__init__(partition, reads_labels=True)
 
-    def leftovers(self) -> Work[None]:
-        return self._keys.empty()
+    def __del__(self) -> None:
+        if self._keys.count > slices.ROWS_AT_ONCE:
+            slices.leftovers.append(self._keys.empty())
 
     def _forget(self) -> None:
         self.is_chosen: Bools = np.zeros(0, bool)

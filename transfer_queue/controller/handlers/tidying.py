@@ -1,6 +1,7 @@
 """The long work that no call asks for: sweeping after a large clear, and compacting."""
 
 from transfer_queue.controller.state import changes as ch
+from transfer_queue.controller.state import slices
 from transfer_queue.controller.state.apply import record
 from transfer_queue.controller.state.apply.rows import compact_and_forget, next_to_sweep
 from transfer_queue.controller.state.slices import Work
@@ -8,7 +9,7 @@ from transfer_queue.controller.state.state import State
 
 
 def is_untidy(state: State) -> bool:
-    return bool(state.unswept or state.leftovers or state.wasteful)
+    return bool(state.unswept or slices.leftovers or state.wasteful)
 
 
 def tidy(state: State) -> Work[None]:
@@ -20,8 +21,8 @@ def tidy(state: State) -> Work[None]:
 
 
 def _free_and_compact(state: State) -> Work[None]:
-    while state.leftovers:
-        yield from state.leftovers.popleft()
+    while slices.leftovers:
+        yield from slices.leftovers.popleft()
     for name in sorted(state.wasteful):
         partition = state.partitions.get(name)
         if partition is not None and partition.is_wasteful:

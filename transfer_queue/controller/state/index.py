@@ -85,6 +85,8 @@ class Index(ABC):
         end = min(log.end, self._log_position + rows)
         slots = log.between(self._log_position, end)
         self._log_position = end
+        if enough is not None:  # it may well need no more than a few
+            rows = min(rows, len(slots) + max(slices.ROWS, 2 * enough))
         if self._scanned < self.partition.size:
             changed = slots[: slots.searchsorted(self._scanned)]
             slots = changed

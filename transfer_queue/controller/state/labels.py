@@ -5,8 +5,9 @@ there is nothing to free or to collect, and a forked child can read them all wit
 """
 
 import struct
+import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -23,6 +24,7 @@ LARGE_TAG = 1024
 
 NO_KEY = encode(None)
 NO_TAG = encode({})
+_LEAST_SIZE = len(NO_KEY + NO_TAG)
 
 # About what the index of keys spends beyond the characters. A test holds the sum to what tracemalloc sees.
 _KEY_OVERHEAD = 120
@@ -62,21 +64,28 @@ def key_memory(keys: int, characters: int) -> int:
     return 2 * characters + _KEY_OVERHEAD * keys
 
 
-class FrozenLabels(NamedTuple):
-    """Where each slot's label was at one instant. Labels are only ever added to the heap, so they are still there."""
+class FrozenLabels:
+    """The labels as they were at one instant, to be read a page of slots at a time.
 
-    heap: memoryview
-    starts: Ints
-    extra_sizes: NDArray[np.int32]
+    Labels are only ever added to the heap, so it is enough to know where each was. It copies that for a page only when
+    one of the page's labels is about to change.
+    """
 
-    def joined(self, slots: Ints) -> bytes:
-        starts = self.starts[slots]
-        ends = starts + self.extra_sizes[slots] + len(NO_KEY + NO_TAG)
-        if len(slots) > _FEW_ROWS:  # rows that were written together lie together, and are copied as one
-            edges = c.edges(starts[1:] != ends[:-1])
-            starts = starts[edges[:-1]]
-            ends = ends[edges[1:] - 1]
-        return b"".join(_pieces(self.heap, starts, ends))
+    def __init__(self, labels: "Labels", slots_in_a_page: int) -> None:
+        self._labels = labels
+        self.slots_in_a_page = slots_in_a_page
+        self._saved: dict[int, tuple[Ints, NDArray[np.int32]]] = {}  # by a page's first slot
+
+    def save(self, slots: Ints) -> None:
+        for first in set((slots - slots % self.slots_in_a_page).tolist()) - self._saved.keys():
+            starts, extra_sizes = self._labels.places(slice(first, first + self.slots_in_a_page))
+            self._saved[first] = (starts.copy(), extra_sizes.copy())
+
+    def joined(self, first: int, positions: Ints) -> bytes:
+        """The labels at these positions in the page that starts at the slot `first`."""
+        page = slice(first, first + self.slots_in_a_page)
+        starts, extra_sizes = self._saved.get(first) or self._labels.places(page)
+        return self._labels.joined(starts[positions], extra_sizes[positions])
 
 
 class Labels:
@@ -92,6 +101,7 @@ class Labels:
         self._starts: Ints = NOTHING
         self._extra_sizes = np.zeros(0, np.int32)
         self._extra_key_sizes = np.zeros(0, np.int32)
+        self._frozen: weakref.WeakSet[FrozenLabels] = weakref.WeakSet()
         self.nbytes = 0  # of the labels that rows have now
         self.large_tag_bytes = 0
 
@@ -128,7 +138,7 @@ class Labels:
         return tags
 
     def keys_and_tags(self, slots: Ints) -> tuple[list[str | None], list[Tag]]:
-        labels = FrozenLabels(self._heap, self._starts, self._extra_sizes).joined(slots)
+        labels = self.joined(*self.places(slots))
         in_turns = _decode(list_header(2 * len(slots)) + labels)
         return in_turns[0::2], in_turns[1::2]
 
@@ -145,12 +155,26 @@ class Labels:
         return _pieces(self._heap, starts, starts + self._extra_key_sizes[slots] + len(NO_KEY))
 
     def encoded_tags(self, slots: Ints) -> list[memoryview]:
-        starts = self._starts[slots] + len(NO_KEY)
-        return _pieces(self._heap, starts + self._extra_key_sizes[slots], starts + self._extra_sizes[slots] + 1)
+        starts, extra_sizes = self.places(slots)
+        key_ends = starts + self._extra_key_sizes[slots] + len(NO_KEY)
+        return _pieces(self._heap, key_ends, starts + extra_sizes + _LEAST_SIZE)
 
-    def frozen(self, slots: int) -> FrozenLabels:
-        """The labels of the first so many slots, as they are now."""
-        return FrozenLabels(self._heap, self._starts[:slots].copy(), self._extra_sizes[:slots].copy())
+    def places(self, slots: Ints | slice) -> tuple[Ints, NDArray[np.int32]]:
+        return self._starts[slots], self._extra_sizes[slots]
+
+    def joined(self, starts: Ints, extra_sizes: NDArray[np.int32]) -> bytes:
+        """The labels at these `places`, end to end."""
+        ends = starts + extra_sizes + _LEAST_SIZE
+        if len(starts) > _FEW_ROWS:  # rows that were written together lie together, and are copied as one
+            edges = c.edges(starts[1:] != ends[:-1])
+            starts = starts[edges[:-1]]
+            ends = ends[edges[1:] - 1]
+        return b"".join(_pieces(self._heap, starts, ends))
+
+    def frozen(self, slots_in_a_page: int) -> FrozenLabels:
+        frozen = FrozenLabels(self, slots_in_a_page)
+        self._frozen.add(frozen)
+        return frozen
 
     # Writing
 
@@ -164,8 +188,8 @@ class Labels:
         for key, tag in zip(keys, tags):
             size = len(key) + len(tag)
             starts.append(end)
-            extra_sizes.append(size - 2)
-            extra_key_sizes.append(len(key) - 1)
+            extra_sizes.append(size - _LEAST_SIZE)
+            extra_key_sizes.append(len(key) - len(NO_KEY))
             pieces += key, tag
             end += size
         self._add_to_heap(b"".join(pieces))
@@ -186,7 +210,10 @@ class Labels:
     def erase(self, slots: Ints) -> None:
         if not self.nbytes:
             return
-        self.nbytes -= int(self._extra_sizes[slots].sum()) + 2 * int(np.count_nonzero(self._starts[slots]))
+        if self._frozen:
+            for frozen in self._frozen:
+                frozen.save(slots)
+        self.nbytes -= sum(self._extra_sizes[slots].tolist()) + _LEAST_SIZE * int(np.count_nonzero(self._starts[slots]))
         if self.large_tag_bytes:
             self.large_tag_bytes -= self.large_tag_bytes_of(slots)
         self._starts[slots] = 0
@@ -199,10 +226,10 @@ class Labels:
         source_slots = source_slots[has_label]
         slots = slots[has_label]
         extra_sizes = source._extra_sizes[source_slots]
-        self._starts[slots] = self._used + c.starts(extra_sizes + np.int64(2))
+        self._starts[slots] = self._used + c.starts(extra_sizes + np.int64(_LEAST_SIZE))
         self._extra_sizes[slots] = extra_sizes
         self._extra_key_sizes[slots] = source._extra_key_sizes[source_slots]
-        self._add_to_heap(FrozenLabels(source._heap, source._starts, source._extra_sizes).joined(source_slots))
+        self._add_to_heap(source.joined(*source.places(source_slots)))
         self.large_tag_bytes += self.large_tag_bytes_of(slots)
 
     def large_tag_bytes_of(self, slots: Ints | slice) -> int:

@@ -63,20 +63,20 @@ class TakeSpec:
 
 class ReadySet(Index):
     def __init__(self, partition: Partition, spec: TakeSpec) -> None:
+        self._builtin = spec.builtin
+        self.picker = self._new_picker(partition)
         self.task_name = spec.task
         self._task = partition.task(spec.task)
         self._fields = spec.fields
         self._highest_untaken = FRESH
         if spec.takes_dealt:
             self._highest_untaken = DEALT
-        self._builtin = spec.builtin
         self._matches = None
         if spec.where:
             self._matches = compile_where(spec.where)
         self._out_of_bounds = _opposite_bounds(spec.where or {})
         self._unfinished_slot: int | None = None
-        picker = self._new_picker(partition)
-        super().__init__(partition, reads_labels=bool(spec.where) or picker.READS_TAGS)
+        super().__init__(partition, reads_labels=bool(spec.where) or self.picker.READS_TAGS)
 
     @classmethod
     def of(cls, partition: Partition, spec: TakeSpec, enough: int | None = None) -> "ReadySet":
@@ -162,7 +162,15 @@ class ReadySet(Index):
 
     # As an index
 
+    def __del__(self) -> None:
+        self._discard_picker()
+
+    def _discard_picker(self) -> None:
+        if self.picker.READS_TAGS and self.picker.ready.count > slices.ROWS_AT_ONCE:
+            slices.leftovers.append(self.picker.taking_apart(slices.ROWS_AT_ONCE))
+
     def _forget(self) -> None:
+        self._discard_picker()
         self.picker = self._new_picker(self.partition)
         self._unfinished_slot = None
 

@@ -8,6 +8,7 @@ A handler that must read much of the state at one instant, and changes none of i
 run again in a forked child, which has that instant to itself. `controller/jobs.py` does the rest.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
 
@@ -22,6 +23,9 @@ ROWS = 1024
 ARRAY_ROWS = 32 * ROWS
 # Work on up to this many rows is done at once, as cutting it up would gain nothing.
 ROWS_AT_ONCE = 4 * ROWS
+
+# Freeing many objects is long work too. Whoever is done with them leaves here the work that frees them bit by bit.
+leftovers: deque[Work[None]] = deque()
 
 
 class NotYet(Exception):

@@ -1,6 +1,5 @@
 """Everything that the controller must still know after a restart. Only `apply.record` changes it."""
 
-from collections import deque
 from collections.abc import Container, Iterator
 
 import numpy as np
@@ -71,7 +70,6 @@ class State:
         self.changes: list[ch.Change] = []  # for the journal
         self.announced: set[Topic] = set()  # for the parked calls
         self.cleared_at = 0.0
-        self.leftovers: deque[slices.Work[None]] = deque()  # each frees many objects, a slice at a time
 
         if snapshot:
             self.adopt(snapshot, partitions_of(snapshot))
@@ -119,9 +117,6 @@ class State:
     def _until_swept(self) -> slices.Work[None]:
         while self.unswept:
             yield _SWEEP_POLL_SECONDS
-
-    def discard(self, leftovers: slices.Work[None]) -> None:
-        self.leftovers.append(leftovers)
 
     @property
     def slots(self) -> int:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 COPIES = "tests/integration/test_copies_in_progress.py"
+MAPPED = "tests/integration/test_mapped_results.py"
 WORK = "tests/integration/test_work_done.py"
 FAILOVER = "tests/chaos/test_chaos.py::test_by_default_nothing_is_lost_when_the_controller_is_cut_off_or_its_host_dies"
 CAUGHT = "caught"
@@ -47,6 +48,12 @@ MUTANTS = {
         right="if not allocation.pins:",
         wrong="if True:",
         tests=[f"{COPIES}::test_memory_that_a_reader_is_copying_is_not_spilled"],
+    ),
+    "mapped-results-lock-nothing": Mutant(
+        path="client/mapped_reads.py",
+        right="range_locks.lock(file, start, piece.size)",
+        wrong="pass",
+        tests=[f"{MAPPED}::test_no_result_ever_changes_and_writing_to_one_changes_nothing_else"],
     ),
     "cancelled-put-commits": Mutant(
         path="client/drivers/async_call.py",

@@ -59,8 +59,9 @@ def check_everything(client):
     assert len(list(tq.ShardedLoader("train", ["ids"], 2, "loader", 0, 1))) == 2
 
 
-def test_a_checkpoint_of_the_first_format_opens(client):
-    tq.load_checkpoint(RELEASED)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_an_earlier_format_opens(client, version):
+    tq.load_checkpoint(RELEASED.with_name(f"checkpoint-v{version}"))
     check_everything(client)
 
 

@@ -8,7 +8,7 @@ from tqctl.output import health, printer
 from tqctl.output.watching import show_or_watch
 from transfer_queue.admin import Status, UnitStatus
 
-_HEADERS = ["<unit", "host", "<state", ">extents", ">used", ">resident", ">capacity", ">spilled"]
+_HEADERS = ["<unit", "host", "<state", ">extents", ">used", ">resident", ">capacity", ">mapped", ">spilled"]
 
 
 @dataclass
@@ -30,7 +30,7 @@ def _unit_list(status: Status) -> UnitList:
 def _view(result: UnitList) -> printer.Parts:
     lines: list[list[object]] = []
     for unit in result.units:
-        sizes = [printer.size(nbytes) for nbytes in (unit.used, unit.resident, unit.capacity, unit.spilled)]
+        sizes = map(printer.size, (unit.used, unit.resident, unit.capacity, unit.mapped, unit.spilled))
         lines.append([unit.id, unit.host, health.state_of(unit), unit.extents, *sizes])
     for name in result.missing_units:
         known = [name, None, printer.text("dead", "red")]

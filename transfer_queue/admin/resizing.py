@@ -35,11 +35,11 @@ class Resized:
 
 
 def scale_deployment(
-    location: Location, count: int | Literal["auto"], progress: DrainProgress | None = None, quiet: bool = True
+    location: Location, count: int | Literal["auto"], progress: DrainProgress | None = None
 ) -> Resized:
     """Makes the deployment keep `count` units from now on, or with "auto", follow its clients.
 
-    Nodes that `drain_unit` has emptied may get units again. `quiet` has no effect.
+    Nodes that `drain_unit` has emptied may get units again.
     """
     with location.connect() as admin:
         change = _Resizing(admin, progress)
@@ -49,11 +49,11 @@ def scale_deployment(
         return change.reach(target)
 
 
-def drain_unit(location: Location, unit: str, progress: DrainProgress | None = None, quiet: bool = True) -> Resized:
+def drain_unit(location: Location, unit: str, progress: DrainProgress | None = None) -> Resized:
     """Moves the rows off a unit, or off all the units at a host's address, and then ends them.
 
     A node that is left with no unit gets none until `scale_deployment` is next called. A fixed number of units goes
-    down by as many as are drained. `quiet` has no effect.
+    down by as many as are drained.
     """
     with location.connect() as admin:
         change = _Resizing(admin, progress)

@@ -86,6 +86,7 @@ def _unit_metrics(units: list[reports.UnitStatus]) -> Iterator[Metric]:
     yield by_unit("unit_capacity_bytes", "The unit's share of its host's budget", "capacity")
     yield by_unit("unit_used_bytes", "Memory that holds extents", "used")
     yield by_unit("unit_resident_bytes", "Memory in use or kept warm", "resident")
+    yield by_unit("unit_mapped_bytes", "Memory of cleared rows that readers' results still map", "mapped")
     yield by_unit("unit_spilled_bytes", "Extents on disk", "spilled")
 
 

@@ -175,6 +175,25 @@ def tenfold() -> Results:
     yield from round_trip("10,240 rows of (4, L)", ragged(10_240, 4), repeats=3)
 
 
+def in_place() -> Results:
+    """Writing to a mapped result makes the kernel copy each page that is written."""
+    start_store()
+    client = tq.get_client()
+    meta = client.put(dense(1024, 1, 160 * MIB), partition_id="p")
+
+    def after_a_get(action: Callable[[torch.Tensor], object]) -> float:
+        return median(lambda: action(client.get_data(meta, layout="auto")["f0"]), 7)
+
+    yield "160 MiB: a get alone", after_a_get(lambda result: None)
+    yield "160 MiB: a get, and one pass that reads it", after_a_get(lambda result: result.numpy().max())
+    yield "160 MiB: a get, and add_ on one row", after_a_get(lambda result: result[7].add_(1))
+    yield "160 MiB: a get, and add_ on all of it", after_a_get(lambda result: result.add_(1))
+    yield "160 MiB: a get, and add into a new tensor", after_a_get(lambda result: result + 1)
+    own = torch.rand(40 * MIB)
+    yield "160 MiB: add_ on an ordinary tensor", median(lambda: own.add_(1), 7)
+    yield "160 MiB: clone of an ordinary tensor", median(own.clone, 7)
+
+
 def limit() -> Results:
     source = np.ones(160 * MIB, np.uint8)
     time.sleep(15)  # a virtual machine may hand idle pages back to its host, which makes first calls dear
@@ -187,4 +206,4 @@ def limit() -> Results:
 
 
 if __name__ == "__main__":
-    main([huge, fields, small_rows, objects, layouts, selections, keys, first_calls], [tenfold, limit])
+    main([huge, fields, small_rows, objects, layouts, selections, keys, first_calls], [tenfold, in_place, limit])

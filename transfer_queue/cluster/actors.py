@@ -30,7 +30,8 @@ from transfer_queue.cluster.starter import Starter
 from transfer_queue.config import Config, packaged, resolve
 from transfer_queue.config.settings import DEFAULTS
 from transfer_queue.controller.seat import Seat
-from transfer_queue.errors import TimedOut, TransferQueueError, Unreachable
+from transfer_queue.errors import ConfigError, TimedOut, TransferQueueError, Unreachable
+from transfer_queue.net.listening import Interface
 from transfer_queue.protocol.endpoint import ZMQServerInfo
 from transfer_queue.protocol.standby import CONFIG_FILE
 from transfer_queue.runtime.state_folder import StateFolder, state_folder_path
@@ -96,14 +97,23 @@ class _ServerActor:
             # Ray uses a deprecated call of its own here, and would tell the user.
             warnings.simplefilter("ignore")
             self._is_restart = bool(context.was_current_actor_reconstructed)
-        self._interface = services.interface_for(config, ray.util.get_node_ip_address())
         self._actor_id = str(context.get_actor_id())
         self._folder = state_folder_path(self._actor_id, config["controller"]["state_dir"])
         self._state_folder: StateFolder | None = None
+        self._interface: Interface | None = None
 
     def retire(self) -> None:
         """Removes the state folder. The caller kills the actor next."""
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _find_interface(self) -> Interface:
+        """Raises ConfigError while this host lacks the address that `listen_on` asks for.
+
+        No constructor may let that out after a restart: Ray would give the actor up, and its rows with it.
+        """
+        if self._interface is None:
+            self._interface = services.interface_for(self._config, ray.util.get_node_ip_address())
+        return self._interface
 
     def _claim_folder(self) -> StateFolder:
         if self._state_folder is None:
@@ -150,8 +160,7 @@ class ControllerActor(_ServerActor):
             seat_name = succession.seat
         self._seat: Seat | None = None
         if config is not None:
-            pickled = cloudpickle.dumps(config)
-            self._seat = Seat(self._name.witness, seat_name, self._interface.host, pickled, _step_down)
+            self._seat = self._make_seat(seat_name)
 
         self._created_at = time.monotonic()
         self._retiring = threading.Lock()
@@ -206,6 +215,13 @@ class ControllerActor(_ServerActor):
     def _has_journal(self) -> bool:
         return self._is_restart or self._succession is not None
 
+    def _make_seat(self, name: str) -> Seat:
+        # Only the first term takes its host from here, and a first start without an address fails in `_start`.
+        host = ""
+        with contextlib.suppress(ConfigError):
+            host = self._find_interface().host
+        return Seat(self._name.witness, name, host, cloudpickle.dumps(self._config), _step_down)
+
     def _connect(self) -> contextlib.closing[Admin]:
         return contextlib.closing(Admin(self.get_zmq_server_info().endpoint, "the controller's own client"))
 
@@ -214,7 +230,7 @@ class ControllerActor(_ServerActor):
             self._check_seat()
             self._adopt_copy()
             services.check_journal(self._folder)
-            services.check_port(self._claim_folder(), self._interface)
+            services.check_port(self._claim_folder(), self._find_interface())
         self._claim_folder().check_room()
 
     def _check_seat(self) -> None:
@@ -226,7 +242,7 @@ class ControllerActor(_ServerActor):
             return
         if term.seat != self._seat.name:
             _step_down()
-        if term.host == self._interface.host:
+        if term.host == self._find_interface().host:
             return
         if term.copy is not None and time.monotonic() < self._created_at + _TAKEOVER_SECONDS:
             raise OSError(f"its host, {term.host}, is gone, and its standby has yet to take over")
@@ -245,7 +261,7 @@ class ControllerActor(_ServerActor):
 
     def _start(self) -> services.ControllerService:
         folder = self._claim_folder()
-        service = services.ControllerService(self._interface, self._config, folder, self._seat)
+        service = services.ControllerService(self._find_interface(), self._config, folder, self._seat)
         if self._seat is not None:  # A program that starts its own actors also keeps its own units.
             service.companions.append(Scaler(service.admin, self._config, self._name, SimpleStorageUnit, folder.log))
         return service
@@ -305,12 +321,13 @@ class UnitActor(_ServerActor):
 
     def _check(self) -> None:
         self._keeper.claim()  # This comes first, so that the rows are kept however long the rest takes.
+        self._find_interface()
         if not self._folder.exists():  # A unit needs nothing that was in it, so it is simply made again.
             self._state_folder = None
         self._claim_folder().check_room()
 
     def _start(self) -> UnitServer:
-        return services.start_unit(self._interface, self._settings, self._claim_folder(), self._keeper)
+        return services.start_unit(self._find_interface(), self._settings, self._claim_folder(), self._keeper)
 
     def _follow_controller(self) -> None:
         """Keeps the unit with its controller through restarts and moves, and ends it once that is gone for good."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from transfer_queue.cluster.services import die
-from transfer_queue.errors import Unreachable
+from transfer_queue.errors import ConfigError, Unreachable
 from transfer_queue.runtime.threads import supervised
 
 Server = TypeVar("Server")
@@ -25,7 +25,7 @@ class Launch(Generic[Server]):
     """Starts one server, and lets the actor's methods wait for it."""
 
     def __init__(self, what: str, check: Callable[[], None], start: Callable[[], Server]) -> None:
-        """`check` raises an OSError while `start` can't succeed. It is called repeatedly, so it must not leak."""
+        """`check` raises OSError or ConfigError while `start` can't succeed. It is repeated, so it must not leak."""
         self._what = what
         self._check = check
         self._start = start
@@ -53,7 +53,7 @@ class Launch(Generic[Server]):
             try:
                 self._check()
                 break
-            except OSError as error:
+            except (OSError, ConfigError) as error:
                 self._explain(error)
             time.sleep(_CHECK_SECONDS)
         self._has_news.clear()

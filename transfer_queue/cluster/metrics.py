@@ -115,6 +115,7 @@ class MetricsEndpoint(Collector):
         port: int,
         state_folder: StateFolder,
         on_crash: Callable[[BaseException], None],
+        has_served: bool = False,
     ) -> None:
         self._admin = admin
         self._log = state_folder.log
@@ -124,6 +125,8 @@ class MetricsEndpoint(Collector):
         ProcessCollector(registry=self._registry)
 
         earlier_port = state_folder.load("metrics-port", int)
+        if has_served and port:  # After a move, the rows must not wait because this host has another use for the port.
+            earlier_port = port
         self._listener: socket.socket | None = None
         if earlier_port is None:
             try:

@@ -36,7 +36,10 @@ def interface_for(config: Config, usual_host: str) -> Interface:
     host = numeric(usual_host)
     if settings.listen_on is not None:
         host = address_on(settings.listen_on)
-    return Interface(host, settings.port_range())
+    reserved_port = 0
+    if settings.metrics.enabled:
+        reserved_port = settings.metrics.port
+    return Interface(host, settings.port_range(), reserved_port)
 
 
 def unit_settings(config: Config, name: str, row_limit: int | None = None) -> UnitSettings:
@@ -109,6 +112,7 @@ class ControllerService:
         from transfer_queue.controller.server import ControllerServer
         from transfer_queue.controller.settings import ControllerSettings
 
+        has_served = seat is not None and seat.term.number > 0  # here, or on another host
         self.server = ControllerServer(interface, ControllerSettings.of(config, host_memory()), state_folder, seat)
         self.server.start(die)
         self.endpoint = self.server.endpoint
@@ -119,7 +123,7 @@ class ControllerService:
         if metrics.enabled:
             from transfer_queue.cluster.metrics import MetricsEndpoint
 
-            metrics_endpoint = MetricsEndpoint(self.admin, interface, metrics.port, state_folder, die)
+            metrics_endpoint = MetricsEndpoint(self.admin, interface, metrics.port, state_folder, die, has_served)
             self.companions.append(metrics_endpoint)
             self.server.metrics_endpoint = metrics_endpoint.address
         gc.freeze()  # Collections are short if they skip the objects that starting has made.

@@ -20,6 +20,7 @@ class Interface:
 
     host: str
     ports: range | None = None  # With None, the system chooses them.
+    reserved_port: int = 0  # Only a caller that names it gets it.
 
     def listen(self, port: int = 0) -> socket.socket:
         """Listens on this port or, with 0, on any that is free and allowed."""
@@ -27,8 +28,12 @@ class Interface:
             return self._listen_at(port)
         # The order is random, so that servers that start together seldom try the same port.
         for candidate in random.sample(self.ports, len(self.ports)):
+            if candidate == self.reserved_port:
+                continue
             try:
                 return self._listen_at(candidate)
+            except PermissionError:
+                raise ConfigError(f"this user may not listen on port {candidate}; choose higher `ports`") from None
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from transfer_queue.codec.batch import Batch
     from transfer_queue.codec.column import Column
     from transfer_queue.protocol.endpoint import Endpoint, join_address
-    from transfer_queue.protocol.limits import MAX_DEPTH, MAX_FIELDS, MAX_RANK
+    from transfer_queue.protocol.limits import INLINE_BYTES, MAX_DEPTH, MAX_FIELDS, MAX_RANK
     from transfer_queue.protocol.messages import Amount
     from transfer_queue.protocol.reports import (
         LATENCY_BUCKETS,
@@ -76,7 +76,7 @@ _NAMES_BY_MODULE = {
     "admin.columns": "DTYPE_SIZES CellType RawCell cell_types raw_cells tensor_column",
     "codec.batch": "Batch",
     "codec.column": "Column numpy_dtype",
-    "protocol.limits": "MAX_DEPTH MAX_FIELDS MAX_RANK",
+    "protocol.limits": "INLINE_BYTES MAX_DEPTH MAX_FIELDS MAX_RANK",
     "protocol.values": "Unopened is_plain is_text type_name",
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

@@ -72,6 +72,8 @@ def throwaway(
         stack.enter_context(connected(head.address))
         if second_node:
             host = head.address.rpartition(":")[0]
+            if host == loopback.WITH_TOKEN:
+                host = loopback.SECOND_WITH_TOKEN
             resources = json.dumps({WORKER_RESOURCE: 1})
             node = _start_node(host, variables, [f"--address={head.address}", f"--resources={resources}", *options])
             stack.callback(end, node)

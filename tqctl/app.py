@@ -40,7 +40,7 @@ def _load(full_name: str) -> Any:
     name = full_name.split()[-1]
     module = importlib.import_module(f"tqctl.commands.{COMMANDS[full_name].module}")
     single = typer.Typer(rich_markup_mode=None, add_completion=False)
-    single.command(name)(with_shared(getattr(module, name)))
+    single.command(name)(with_shared(getattr(module, name), refuses_markdown=full_name != "bench"))
     return typer.main.get_command(single)
 
 

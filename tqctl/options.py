@@ -15,6 +15,7 @@ from transfer_queue import admin  # as a module, so that `tqctl --help` loads no
 class OutputFormat(str, enum.Enum):
     table = "table"
     json = "json"
+    markdown = "markdown"
 
 
 @dataclass
@@ -48,7 +49,7 @@ shared = SharedOptions()
 
 def _read_shared(
     output: Annotated[
-        OutputFormat | None, typer.Option("--output", "-o", help="A table (the default), or JSON.")
+        OutputFormat | None, typer.Option("--output", "-o", help="A table (the default), JSON, or for bench Markdown.")
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The deployment. Else TQCTL_NAME, else 'default'.")
@@ -69,7 +70,7 @@ def _read_shared(
     shared.debug = debug or shared.debug
 
 
-def with_shared(command: Callable[..., None]) -> Callable[..., None]:
+def with_shared(command: Callable[..., None], refuses_markdown: bool = False) -> Callable[..., None]:
     """Gives the command the shared options, after its own."""
     own = inspect.signature(command)
     added = inspect.signature(_read_shared).parameters
@@ -77,6 +78,8 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         _read_shared(**{name: arguments.pop(name) for name in added})
+        if refuses_markdown and shared.output is OutputFormat.markdown:
+            raise typer.BadParameter("only `tqctl bench` writes markdown", param_hint="'--output'")
         command(**arguments)
 
     # Typer learns a command's options from these two attributes.

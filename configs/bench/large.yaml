@@ -2,6 +2,6 @@
 batch_size: 4096
 seq_length: 16384
 fields: 10
-units: 8
+step_tokens: 8192
 warm_ups: 6
 repeats: 5

@@ -2,6 +2,6 @@
 batch_size: 256
 seq_length: 2048
 fields: 10
-units: 4
+step_tokens: 2048
 warm_ups: 10
 repeats: 15

@@ -2,6 +2,6 @@
 batch_size: 64    # rows
 seq_length: 1024  # float32 values in a row of each tensor field
 fields: 4         # alternately tensors and 1 KiB strings
-units: 1
+step_tokens: 2048 # tokens in the longest rollout of `--workload step`
 warm_ups: 1
 repeats: 2

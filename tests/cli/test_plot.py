@@ -5,6 +5,6 @@ from support.shell import tqctl
 
 
 def test_a_plot_is_a_picture_with_something_on_it(testnet, tmp_path):
-    tqctl("bench", "tq-normal", "--preset", "smoke", "--plot", "run.png")
+    tqctl("bench", "tq-normal", "--preset", "smoke", "--ragged", "--plot", "run.png")
     pixels = imread(tmp_path / "run.png")
     assert pixels.min() < pixels.max()

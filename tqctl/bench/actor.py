@@ -1,16 +1,17 @@
-"""The Ray actor that writes or reads a batch, and times itself, so that the cost of calling it is not measured."""
+"""The Ray actor that writes or reads the rows, and times itself, so that the cost of calling it is not measured."""
 
 import gc
 import os
 import time
 import warnings
+from collections.abc import Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
-from tqctl.bench.plan import Workload
-from transfer_queue.admin import Admin, Endpoint
+from tqctl.bench.workload import STEP_FIELDS, Workload
+from transfer_queue.admin import Admin, Endpoint, Reach
 
 if TYPE_CHECKING:
     from transfer_queue import TransferQueueClient
@@ -26,49 +27,72 @@ class TimedCall(NamedTuple):
     end: float
 
 
-class UnitRoute(NamedTuple):
-    """How a reader reaches one unit."""
+class Made(NamedTuple):
+    """What a writer is about to write."""
 
-    same_host: bool
-    shared_memory: bool
-    transport: str
+    bytes: int
+    checksums: list[str]  # of what its reader should get, or in a step of what the scorer and the trainer should
 
 
 class BenchActor:
     """A process that can be a writer, a reader, or the keeper that holds a batch for them in `ray-remote`."""
 
     def __init__(self) -> None:
-        # It is imported here so that the command's own process does not import torch.
-        from tqctl.bench import batches
+        # They are imported here so that the command's own process does not import torch.
+        from tqctl.bench import batches, rollouts
 
         self._batches = batches
+        self._rollouts = rollouts
         self._written: Any = None
-        self._read: Any = None
+        self._chunks: list[Any] = []  # A step's rollouts, which `_written` has as TensorDicts for the store.
+        self._read: list[Any] = []
+        self._scores: Any = None
         self._reference: Any = None
         self._kept: Any = None
         self._client: TransferQueueClient | None = None
         warnings.filterwarnings("ignore", "Zero-copy tensor|The given NumPy array is not writable")
         gc.freeze()  # Otherwise a full collection over torch's modules would land in one repeat or another.
 
-    def make_batch(self, workload: Workload, client: int, round_number: int) -> tuple[str, int]:
-        """Makes the batch that this actor will write. Returns its checksum and its size."""
+    def make_batch(self, workload: Workload, client: int, round_number: int) -> Made:
         self._written = self._batches.make(workload, client, round_number)
-        return self._batches.digest(self._written), self._batches.size(self._written)
+        return Made(self._batches.size(self._written), [self._batches.digest([self._written])])
+
+    def make_rollouts(self, workload: Workload, round_number: int) -> Made:
+        rollouts = self._rollouts
+        self._chunks = rollouts.make(workload, round_number)
+        self._written = [rollouts.whole([chunk], list(chunk.columns)) for chunk in self._chunks]
+
+        to_score = rollouts.whole(self._chunks, [rollouts.SCORED_FIELD])
+        order = rollouts.shuffled(workload.batch_size)
+        to_train = list(rollouts.minibatches(self._chunks, rollouts.scores_of(to_score), order))
+        size = sum(map(self._batches.size, to_train))
+        return Made(size, [self._batches.digest([to_score]), self._batches.digest(to_train)])
 
     def checksum_read(self) -> str:
         return self._batches.digest(self._read)
 
     def drop_batches(self) -> None:
         self._written = None
-        self._read = None
+        self._chunks = []
+        self._read = []
+        self._scores = None
         self._reference = None
         self._kept = None
         gc.collect()
 
-    def _finish_get(self, batch: Any, start: float) -> TimedCall:
+    def _use(self, batch: Any) -> None:
         self._batches.touch(batch)
-        self._read = batch
+        self._read.append(batch)
+
+    def _finish_get(self, batches: Iterable[Any], start: float) -> TimedCall:
+        for batch in batches:
+            self._use(batch)
         return TimedCall(start, time.monotonic())
+
+    def _score_chunks(self, chunks: list[Any]) -> Any:
+        batch = self._rollouts.whole(chunks, [self._rollouts.SCORED_FIELD])
+        self._use(batch)
+        return self._rollouts.scores_of(batch)
 
     def shares_tensors(self) -> bool:
         """Whether Ray's zero-copy setting is in effect here: if so, two gets of a tensor give the same memory."""
@@ -93,9 +117,25 @@ class BenchActor:
     def ray_get(self, wrapped_reference: list[Any]) -> TimedCall:
         start = time.monotonic()
         batch = ray.get(wrapped_reference[0])
-        return self._finish_get(batch, start)
+        return self._finish_get([batch], start)
 
-    # The mode ray-remote uses these methods. `keep` and `give` run in the keeper.
+    def ray_produce(self) -> TimedCall:
+        start = time.monotonic()
+        self._reference = [ray.put(chunk) for chunk in self._chunks]
+        return TimedCall(start, time.monotonic())
+
+    def ray_score(self, wrapped_chunks: list[Any]) -> TimedCall:
+        start = time.monotonic()
+        self._reference = ray.put(self._score_chunks(ray.get(wrapped_chunks[0])))
+        return TimedCall(start, time.monotonic())
+
+    def ray_train(self, wrapped_chunks: list[Any], wrapped_scores: list[Any], rows: int) -> TimedCall:
+        order = self._rollouts.shuffled(rows)
+        start = time.monotonic()
+        scores, *chunks = ray.get([wrapped_scores[0], *wrapped_chunks[0]])
+        return self._finish_get(self._rollouts.minibatches(chunks, scores, order), start)
+
+    # The mode ray-remote uses these methods. Those that start with `keep` or `give` run in the keeper.
 
     def send(self, keeper: Any) -> TimedCall:
         start = time.monotonic()
@@ -111,7 +151,42 @@ class BenchActor:
     def receive(self, keeper: Any) -> TimedCall:
         start = time.monotonic()
         batch = ray.get(keeper.give.remote())
-        return self._finish_get(batch, start)
+        return self._finish_get([batch], start)
+
+    def ask_back(self, keeper: Any) -> TimedCall:
+        """Asks once for a batch that several readers need, so that it comes back only once."""
+        start = time.monotonic()
+        self._reference = keeper.give.remote()
+        return TimedCall(start, time.monotonic())
+
+    def send_chunks(self, keeper: Any) -> TimedCall:
+        start = time.monotonic()
+        ray.get([keeper.keep_chunk.remote(chunk) for chunk in self._chunks])
+        return TimedCall(start, time.monotonic())
+
+    def keep_chunk(self, chunk: Any) -> None:
+        self._chunks.append(chunk)
+
+    def give_to_score(self) -> list[Any]:
+        return [chunk.only(self._rollouts.SCORED_FIELD) for chunk in self._chunks]
+
+    def keep_scores(self, scores: Any) -> None:
+        self._scores = scores
+
+    def give_to_train(self) -> tuple[list[Any], Any]:
+        return self._chunks, self._scores
+
+    def remote_score(self, keeper: Any) -> TimedCall:
+        start = time.monotonic()
+        scores = self._score_chunks(ray.get(keeper.give_to_score.remote()))
+        ray.get(keeper.keep_scores.remote(scores))
+        return TimedCall(start, time.monotonic())
+
+    def remote_train(self, keeper: Any, rows: int) -> TimedCall:
+        order = self._rollouts.shuffled(rows)
+        start = time.monotonic()
+        chunks, scores = ray.get(keeper.give_to_train.remote())
+        return self._finish_get(self._rollouts.minibatches(chunks, scores, order), start)
 
     # The modes tq-normal and tq-remote use these methods.
 
@@ -131,27 +206,38 @@ class BenchActor:
         self._client.put(self._written, partition_id=partition)
         return TimedCall(start, time.monotonic())
 
-    def tq_get(self, partition: str, fields: list[str], rows: int, mode: str) -> TimedCall:
+    def tq_get(self, partition: str, fields: list[str], rows: int, mode: str, reader: int) -> TimedCall:
         assert self._client is not None
         start = time.monotonic()
-        meta = self._client.get_meta(fields, rows, partition, mode, _TASK)
-        batch = self._client.get_data(meta)
-        return self._finish_get(batch, start)
+        meta = self._client.get_meta(fields, rows, partition, mode, f"{_TASK}-{reader}")
+        return self._finish_get([self._client.get_data(meta)], start)
 
-    def routes(self, controller: Endpoint, settings: dict[str, Any], partition: str) -> list[UnitRoute]:
-        """Says how a client here, with these settings, reaches each unit that holds some of the partition."""
+    def tq_produce(self, partition: str) -> TimedCall:
+        assert self._client is not None
+        start = time.monotonic()
+        for batch in self._written:
+            self._client.put(batch, partition_id=partition)
+        return TimedCall(start, time.monotonic())
+
+    def tq_score(self, partition: str, rows: int, mode: str) -> TimedCall:
+        assert self._client is not None
+        start = time.monotonic()
+        meta = self._client.get_meta([self._rollouts.SCORED_FIELD], rows, partition, mode, f"{_TASK}-score")
+        batch = self._client.get_data(meta)
+        self._use(batch)
+        self._client.put(self._rollouts.score_field(batch), meta)
+        return TimedCall(start, time.monotonic())
+
+    def tq_train(self, partition: str, rows: int, mode: str) -> TimedCall:
+        client = self._client
+        assert client is not None
+        order = self._rollouts.shuffled(rows)
+        start = time.monotonic()
+        meta = client.get_meta(STEP_FIELDS, rows, partition, mode, f"{_TASK}-train")
+        minibatches = (client.get_data(meta.select_samples(positions)) for positions in order)
+        return self._finish_get(minibatches, start)
+
+    def reach(self, controller: Endpoint, settings: dict[str, Any]) -> dict[str, Reach]:
+        """Says how a client here, with these settings, reaches each unit."""
         with closing(Admin(controller, **settings)) as admin:
-            reach = admin.reach()
-            held_by_unit = admin.partition(partition).units
-            # Bytes from other hosts come through a unit of this one, if it has any.
-            from_afar = "zmq"
-            if any(route.shared_memory for route in reach.values()):
-                from_afar = admin.status().unit_transport
-        routes = []
-        for unit, held in held_by_unit.items():
-            if held:
-                transport = from_afar
-                if reach[unit].shared_memory:
-                    transport = "shm"
-                routes.append(UnitRoute(reach[unit].same_host, reach[unit].shared_memory, transport))
-        return routes
+            return admin.reach()

@@ -1,7 +1,7 @@
 """Makes the batch that every mode moves, and reads it in two ways: a quick pass that is timed, and a checksum."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ import xxhash
 from numpy.typing import NDArray
 from tensordict import NonTensorData, TensorDict
 
-from tqctl.bench.plan import STRING_BYTES, Workload
+from tqctl.bench.workload import STRING_BYTES, Workload
 
 
 def make(workload: Workload, client: int, round_number: int) -> TensorDict:
     """Returns one client's share of the rows. The values differ in each round, but ragged rows keep their lengths."""
     rows = workload.rows_of(client)
     lengths = np.random.default_rng(client).integers(1, workload.seq_length + 1, rows)
-    offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
+    offsets = offsets_of(lengths)
     numbers = np.random.default_rng([client, round_number])
     letters = random.Random(f"{client} {round_number}")
 
@@ -28,13 +28,22 @@ def make(workload: Workload, client: int, round_number: int) -> TensorDict:
             strings = [letters.randbytes(STRING_BYTES // 2).hex() for _ in range(rows)]
             columns[field] = NonTensorData(strings, batch_size=[rows])
         elif workload.ragged:
-            values = torch.from_numpy(numbers.random(lengths.sum(), np.float32))
-            columns[field] = torch.nested.nested_tensor_from_jagged(
-                values, offsets, min_seqlen=int(lengths.min()), max_seqlen=int(lengths.max())
-            )
+            columns[field] = jagged(numbers.random(lengths.sum(), np.float32), offsets)
         else:
             columns[field] = torch.from_numpy(numbers.random((rows, workload.seq_length), np.float32))
     return TensorDict(columns, batch_size=[rows])
+
+
+def offsets_of(lengths: NDArray[np.int64]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
+
+
+def jagged(values: NDArray[Any], offsets: torch.Tensor) -> torch.Tensor:
+    """Returns a nested tensor that shares the values' memory."""
+    lengths = offsets.diff()
+    return torch.nested.nested_tensor_from_jagged(
+        torch.from_numpy(values), offsets, min_seqlen=int(lengths.min()), max_seqlen=int(lengths.max())
+    )
 
 
 def touch(batch: TensorDict) -> None:
@@ -47,13 +56,14 @@ def size(batch: TensorDict) -> int:
     return sum(len(data) for _, data in _bytes_of_fields(batch))
 
 
-def digest(batch: TensorDict) -> str:
+def digest(batches: Sequence[TensorDict]) -> str:
     """Returns a checksum of each field's name, type, row lengths and bytes."""
     hasher = xxhash.xxh3_128()
-    for field, data in _bytes_of_fields(batch):
-        outline = (field, _type_and_lengths(batch.get(field)))
-        hasher.update(repr(outline).encode())
-        hasher.update(data.data)
+    for batch in batches:
+        for field, data in _bytes_of_fields(batch):
+            outline = (field, _type_and_lengths(batch.get(field)))
+            hasher.update(repr(outline).encode())
+            hasher.update(data.data)
     return hasher.hexdigest()
 
 

@@ -6,7 +6,7 @@ MOST_CLIENTS = 32
 
 
 class Mode(str, Enum):
-    """A way of moving a batch. `modes.py` describes each one."""
+    """A way of moving the rows. `ray_modes.py` and `store_modes.py` describe each one."""
 
     RAY_OBJ_STORE = "ray-obj-store"
     RAY_REMOTE = "ray-remote"
@@ -24,6 +24,14 @@ class Placement(str, Enum):
 
     SAME_NODE = "same-node"
     CROSS_NODE = "cross-node"
+
+
+class Trip(str, Enum):
+    """What `--workload` chooses: who writes the rows, and who reads them."""
+
+    BATCH = "batch"  # Each writer's rows go to one reader.
+    SHARED = "shared"  # One batch goes to several readers, which all need the whole of it.
+    STEP = "step"  # Rollouts arrive in chunks, a scorer adds a field, and a trainer reads shuffled minibatches.
 
 
 class Preset(str, Enum):

@@ -1,9 +1,11 @@
 """Provides the Ray cluster for a run: the user's if it will do, and otherwise one that lasts as long as the run."""
 
 import contextlib
+import ipaddress
 import os
 import shutil
 import signal
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +32,6 @@ _BATCHES_IN_OBJECT_STORE = 3
 _SPARE_OBJECT_STORE_BYTES = 128 * _MIB
 _BATCHES_IN_MEMORY = 5
 _PROCESS_BYTES = 220 * _MIB  # This is an actor's private memory, with torch imported.
-_PROCESSES_PER_RAY_CLIENT = 3  # A writer has a keeper on its own node, and a reader or keeper on the worker node.
 
 
 @dataclass
@@ -45,10 +46,7 @@ class BenchCluster:
 
     @property
     def one_machine(self) -> bool:
-        return self.worker_node is None or not self.is_on_other_host(self.worker_node)
-
-    def is_on_other_host(self, node: RayNode) -> bool:
-        return address_of(node) != address_of(self.client_node)
+        return self.worker_node is None or _is_on_this_machine(self.worker_node, self.client_node)
 
     def actors(self, node: RayNode, count: int) -> list[Any]:
         """Returns a node's first actors, and starts those it lacks. Modes share them, as torch is slow to import."""
@@ -98,13 +96,24 @@ def address_of(node: RayNode) -> str:
     return str(node["NodeManagerAddress"])
 
 
-def live_nodes() -> list[RayNode]:
+def _is_on_this_machine(node: RayNode, client_node: RayNode) -> bool:
+    address = address_of(node)
+    own_addresses = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    if address == address_of(client_node) or address in own_addresses:
+        return True
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:  # Ray knows the node by its name.
+        return address == socket.gethostname()
+
+
+def _live_nodes() -> list[RayNode]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
 def _this_node() -> RayNode:
     node_id = ray.get_runtime_context().get_node_id()
-    return next(node for node in live_nodes() if node["NodeID"] == node_id)
+    return next(node for node in _live_nodes() if node["NodeID"] == node_id)
 
 
 def _join(address: str, plan: BenchPlan, connection: contextlib.ExitStack) -> str | None:
@@ -119,7 +128,7 @@ def _join(address: str, plan: BenchPlan, connection: contextlib.ExitStack) -> st
         if user_named_it:
             raise
         return "could not be joined"
-    nodes = live_nodes()
+    nodes = _live_nodes()
     if len(nodes) > 1 or plan.worker_node:
         return None
     if plan.crosses_nodes:
@@ -145,9 +154,11 @@ def _check_object_store(plan: BenchPlan, node: RayNode) -> None:
 
 
 def _check_memory(plan: BenchPlan) -> None:
-    processes = plan.most_clients
+    processes = plan.most_readers + 1
     if plan.uses_object_store:
-        processes *= _PROCESSES_PER_RAY_CLIENT
+        processes += max(point.workload.clients for point in plan.points)  # the keepers
+    if plan.crosses_nodes:
+        processes += plan.most_readers
     needed = _BATCHES_IN_MEMORY * plan.most_bytes + processes * _PROCESS_BYTES
     free = psutil.virtual_memory().available
     if needed > free:
@@ -162,10 +173,9 @@ def _choose_worker_node(client_node: RayNode, wanted: str | None) -> RayNode:
     """Returns the node that the user named. If they named none, it prefers one on another host."""
 
     def preference(node: RayNode) -> tuple[bool, str]:
-        is_on_this_host = address_of(node) == address_of(client_node)
-        return is_on_this_host, node["NodeID"]
+        return _is_on_this_machine(node, client_node), node["NodeID"]
 
-    others = [node for node in live_nodes() if node["NodeID"] != client_node["NodeID"]]
+    others = [node for node in _live_nodes() if node["NodeID"] != client_node["NodeID"]]
     others.sort(key=preference)
     for node in others:
         names = (node["NodeID"], address_of(node), node["NodeManagerHostname"])

@@ -2,20 +2,24 @@
 
 import contextlib
 import itertools
-import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from importlib.metadata import version
-from typing import Any
+from datetime import datetime
 
 import ray
 
-from tqctl.bench import modes
-from tqctl.bench.choices import Mode, Placement
-from tqctl.bench.cluster import BenchCluster, address_of, open_cluster
-from tqctl.bench.plan import BenchPlan, SweepPoint
+from tqctl.bench import machine
+from tqctl.bench.choices import Mode
+from tqctl.bench.cluster import BenchCluster, open_cluster
+from tqctl.bench.deployment import open_deployment
+from tqctl.bench.notes import notes_on
+from tqctl.bench.plan import BenchPlan, Case, SweepPoint
+from tqctl.bench.ray_modes import ObjectStoreTransfer, RemoteCallTransfer
 from tqctl.bench.results import BenchReport, BenchResult, gbps, set_speedups
+from tqctl.bench.routes import Route
+from tqctl.bench.store_modes import StoreTransfer
+from tqctl.bench.transfer import FEWEST_ACTORS, Transfer
 from transfer_queue.errors import TransferQueueError
 
 
@@ -27,8 +31,7 @@ class _Round:
     put_s: float
     get_s: float
     verified: bool  # The readers got the bytes that the writers wrote.
-    placement: Placement
-    transport: str
+    route: Route
 
 
 def measure(plan: BenchPlan, begin_round: Callable[[str], None]) -> BenchReport:
@@ -37,7 +40,7 @@ def measure(plan: BenchPlan, begin_round: Callable[[str], None]) -> BenchReport:
     round_numbers = itertools.count()  # They seed the batches, so that no two rounds of a run write the same bytes.
     with _explaining_failures(), open_cluster(plan) as cluster:
         for case in plan.cases:
-            with contextlib.closing(modes.transfers(case, cluster, plan)) as transfers:
+            with contextlib.closing(_transfers(case, cluster, plan)) as transfers:
                 for transfer, point in zip(transfers, plan.points):
                     results.append(_measure_point(transfer, point, plan, round_numbers, begin_round))
     set_speedups(results)
@@ -51,13 +54,35 @@ def measure(plan: BenchPlan, begin_round: Callable[[str], None]) -> BenchReport:
         ray_defaults=plan.ray_defaults,
         attached=plan.attached is not None,
         one_machine=cluster.one_machine and not has_remote_units,
-        environment=_environment(),
-        notes=[*_notes_on_ray(plan, results), *_notes_on_placement(plan, cluster, results), *cluster.notes],
+        date=datetime.now().astimezone().isoformat(timespec="seconds"),
+        host=machine.host(),
+        cpu=machine.cpu(),
+        environment=machine.environment(),
+        settings=plan.settings,
+        notes=notes_on(plan, cluster, results),
     )
 
 
+def _transfers(case: Case, cluster: BenchCluster, plan: BenchPlan) -> Generator[Transfer, None, None]:
+    """Yields a transfer for each of the plan's points. Closing this generator removes whatever they needed."""
+    if case.mode is Mode.RAY_OBJ_STORE:
+        for point in plan.points:
+            yield ObjectStoreTransfer(case, cluster, point.workload)
+    elif case.mode is Mode.RAY_REMOTE:
+        for point in plan.points:
+            yield RemoteCallTransfer(case, cluster, point.workload)
+    else:
+        # Starting the actors now lets them import torch while the deployment starts.
+        cluster.actors(cluster.client_node, FEWEST_ACTORS)
+        with open_deployment(case, cluster, plan) as controller:
+            for point in plan.points:
+                transfer = StoreTransfer(case, cluster, point.workload, controller, plan)
+                with transfer.connected():
+                    yield transfer
+
+
 def _measure_point(
-    transfer: modes.BatchTransfer,
+    transfer: Transfer,
     point: SweepPoint,
     plan: BenchPlan,
     round_numbers: Iterator[int],
@@ -71,22 +96,20 @@ def _measure_point(
         begin_round(f"{mode.value}, {transfer.case.placement.value}")
         rounds.append(_run_round(transfer, next(round_numbers)))
 
-    result = _result_of(mode, point, warm_ups=rounds[: plan.warm_ups], repeats=rounds[plan.warm_ups :])
+    result = _result_of(transfer.case, point, warm_ups=rounds[: plan.warm_ups], repeats=rounds[plan.warm_ups :])
     if mode.is_ray:
         result.zero_copy = zero_copy
-    else:
-        result.units = plan.units
     return result
 
 
-def _result_of(mode: Mode, point: SweepPoint, warm_ups: list[_Round], repeats: list[_Round]) -> BenchResult:
+def _result_of(case: Case, point: SweepPoint, warm_ups: list[_Round], repeats: list[_Round]) -> BenchResult:
     last = repeats[-1]
     put_s = statistics.median(repeat.put_s for repeat in repeats)
     get_s = statistics.median(repeat.get_s for repeat in repeats)
     return BenchResult(
-        mode=mode,
-        placement=last.placement,
-        transport=last.transport,
+        mode=case.mode,
+        placement=case.placement,
+        transport=last.route.transport,
         bytes=last.bytes,
         put_s=put_s,
         get_s=get_s,
@@ -99,74 +122,20 @@ def _result_of(mode: Mode, point: SweepPoint, warm_ups: list[_Round], repeats: l
         warm_up_get_s=[warm_up.get_s for warm_up in warm_ups],
         workload=point.workload,
         sweep=point.sweep,
+        units=last.route.units,
+        copies=last.route.copies,
     )
 
 
-def _run_round(transfer: modes.BatchTransfer, round_number: int) -> _Round:
-    making = []
-    for client, writer in enumerate(transfer.writers):
-        making.append(writer.make_batch.remote(transfer.workload, client, round_number))
-    written_checksums, sizes = zip(*ray.get(making))
-
-    put_s = _seconds(transfer.put())
-    get_s = _seconds(transfer.get())
+def _run_round(transfer: Transfer, round_number: int) -> _Round:
+    made = transfer.make(round_number)
+    put_s = transfer.put()
+    get_s = transfer.get()
 
     read_checksums = ray.get([reader.checksum_read.remote() for reader in transfer.readers])
-    placement, transport = transfer.route()
+    route = transfer.route()
     transfer.release()
-    return _Round(
-        bytes=sum(sizes),
-        put_s=put_s,
-        get_s=get_s,
-        verified=read_checksums == list(written_checksums),
-        placement=placement,
-        transport=transport,
-    )
-
-
-def _seconds(references: list[Any]) -> float:
-    """Returns the time from the first client's start to the last one's end. They share a host, and so a clock."""
-    calls = ray.get(references)
-    start = min(call.start for call in calls)
-    end = max(call.end for call in calls)
-    return float(end - start)
-
-
-def _environment() -> dict[str, str]:
-    environment = {"cores": str(os.cpu_count())}
-    for package in ("tqctl", "ray", "torch"):
-        environment[package] = version(package)
-    return environment
-
-
-def _notes_on_ray(plan: BenchPlan, results: list[BenchResult]) -> Iterator[str]:
-    if not plan.uses_object_store:
-        return
-    if all(result.zero_copy for result in results if result.mode.is_ray):
-        yield "Ray ran with RAY_ENABLE_ZERO_COPY_TORCH_TENSORS=1, so its results are read-only."
-    elif plan.ray_defaults:
-        yield "Ray ran with its defaults, which copy tensors; it is faster without --ray-defaults."
-    else:
-        yield "This Ray ignores RAY_ENABLE_ZERO_COPY_TORCH_TENSORS, so it copied tensors; a newer one is faster."
-
-
-def _notes_on_placement(plan: BenchPlan, cluster: BenchCluster, results: list[BenchResult]) -> Iterator[str]:
-    if cluster.worker_node is not None:
-        if cluster.one_machine:
-            yield "One machine: cross-node is a second Ray node here, with no shared memory."
-        else:
-            yield f"Cross-node is from {address_of(cluster.client_node)} to {address_of(cluster.worker_node)}."
-
-    cross_node_modes = {result.mode for result in results if result.placement is Placement.CROSS_NODE}
-    if Mode.RAY_OBJ_STORE in cross_node_modes and len(cross_node_modes) > 1:
-        yield "Across nodes, ray-obj-store moves the batch one way, the others there and back."
-
-    attached = plan.attached
-    if attached is not None:
-        units = f"{attached.local_units} on this host, {attached.remote_units} on others"
-        yield f"Attached to {attached.name!r}. Its units: {units}."
-        if attached.local_units and Mode.TQ_REMOTE in cross_node_modes:
-            yield "One machine: tq-remote reached these units over TCP, with no shared memory."
+    return _Round(made.bytes, put_s, get_s, verified=read_checksums == made.checksums, route=route)
 
 
 @contextlib.contextmanager

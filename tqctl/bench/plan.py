@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from tqctl.bench.choices import Axis, Mode, Placement, Preset
+from tqctl.bench.choices import Axis, Mode, Placement, Preset, Trip
+from tqctl.bench.workload import Workload
 from transfer_queue.admin import Endpoint
 from transfer_queue.errors import InvalidRequest
 
-STRING_BYTES = 1024
-_FLOAT32_BYTES = 4
+UNITS_SETTING = "backend.SimpleStorage.num_data_storage_units"
+AXES_OF_TRIP = {Trip.BATCH: list(Axis), Trip.SHARED: [Axis.SIZES, Axis.FIELDS], Trip.STEP: [Axis.SIZES]}
 
 # A sweep tries these values along its axis.
 _BATCH_SIZE_DIVISORS = (64, 16, 4, 1)
@@ -21,69 +23,13 @@ _CLIENT_COUNTS = (1, 2, 4, 8, 16)
 _MOST_CLIENTS_BY_DEFAULT = 8
 
 
-class Workload(msgspec.Struct, frozen=True):
-    """The batch, and the number of clients that share its rows. Saved results store these fields by name.
-
-    The batch's fields take turns: the first holds float32 tensors, the second strings, the third tensors, and so on.
-    """
-
-    batch_size: int
-    seq_length: int
-    fields: int
-    clients: int = 1
-    ragged: bool = False
-
-    @property
-    def string_fields(self) -> int:
-        return self.fields // 2
-
-    @property
-    def tensor_fields(self) -> int:
-        return self.fields - self.string_fields
-
-    @property
-    def most_bytes(self) -> int:
-        """The size of the batch. Ragged rows make it smaller than this."""
-        tensor_bytes = self.tensor_fields * self.seq_length * _FLOAT32_BYTES
-        string_bytes = self.string_fields * STRING_BYTES
-        return self.batch_size * (tensor_bytes + string_bytes)
-
-    @property
-    def field_names(self) -> list[str]:
-        return [f"field_{index}" for index in range(self.fields)]
-
-    def along(self, axis: Axis) -> int:
-        """Returns the number that a sweep along this axis varies."""
-        if axis is Axis.SIZES:
-            return self.batch_size
-        if axis is Axis.FIELDS:
-            return self.fields
-        return self.clients
-
-    def rows_of(self, client: int) -> int:
-        """Returns how many rows this client gets when they are dealt out to the clients in turn."""
-        return len(range(client, self.batch_size, self.clients))
-
-    def __str__(self) -> str:
-        tensors = f"float32[{self.seq_length}]"
-        if self.ragged:
-            tensors = f"float32[≤{self.seq_length}]"
-        if self.fields > 1:
-            text = f"{self.batch_size} rows × {self.fields} fields of {tensors} and 1 KiB strings"
-        else:
-            text = f"{self.batch_size} rows × {self.fields} field of {tensors}"
-        if self.clients > 1:
-            text += f", {self.clients} clients"
-        return text
-
-
 class PresetSettings(msgspec.Struct, forbid_unknown_fields=True):
     """What a preset's file holds."""
 
     batch_size: int
     seq_length: int
     fields: int
-    units: int
+    step_tokens: int
     warm_ups: int
     repeats: int
 
@@ -101,6 +47,7 @@ _ALL_CASES = [
     Case(Mode.RAY_REMOTE, Placement.SAME_NODE),
     Case(Mode.TQ_NORMAL, Placement.SAME_NODE),
     Case(Mode.RAY_OBJ_STORE, Placement.CROSS_NODE),
+    Case(Mode.TQ_NORMAL, Placement.CROSS_NODE),
     Case(Mode.RAY_REMOTE, Placement.CROSS_NODE),
     Case(Mode.TQ_REMOTE, Placement.CROSS_NODE),
 ]
@@ -123,6 +70,10 @@ class Attached:
     local_units: int
     remote_units: int
 
+    @property
+    def units(self) -> int:
+        return self.local_units + self.remote_units
+
 
 @dataclass(frozen=True)
 class BenchPlan:
@@ -131,7 +82,7 @@ class BenchPlan:
     title: str
     cases: list[Case]
     points: list[SweepPoint]
-    units: int
+    settings: dict[str, Any]  # These are the store's settings that are not its defaults, by their dotted names.
     warm_ups: int
     repeats: int
     ray_defaults: bool  # Ray's zero-copy tensors are left off.
@@ -143,7 +94,7 @@ class BenchPlan:
     def crosses_nodes(self) -> bool:
         """Whether the run itself must place something on a worker node."""
         for case in self.cases:
-            is_placed_by_run = case.mode.is_ray or self.attached is None
+            is_placed_by_run = case.mode is not Mode.TQ_REMOTE or self.attached is None
             if is_placed_by_run and case.placement is Placement.CROSS_NODE:
                 return True
         return False
@@ -161,8 +112,12 @@ class BenchPlan:
         return max(point.workload.most_bytes for point in self.points)
 
     @property
-    def most_clients(self) -> int:
-        return max(point.workload.clients for point in self.points)
+    def most_readers(self) -> int:
+        return max(point.workload.readers for point in self.points)
+
+    @property
+    def trip(self) -> Trip:
+        return self.points[0].workload.trip
 
 
 def read_preset(preset: Preset, **overrides: int | None) -> PresetSettings:
@@ -178,15 +133,17 @@ def read_preset(preset: Preset, **overrides: int | None) -> PresetSettings:
 
 
 def cases_of(mode: Mode, placement: Placement | None) -> list[Case]:
-    """Returns the cases that the user asked for. A Ray mode with no placement is measured across nodes."""
+    """Returns the cases that the user asked for. By default a Ray mode crosses nodes, and tq-normal does not."""
     cases = [case for case in _ALL_CASES if mode in (case.mode, Mode.ALL)]
     if placement is None and mode.is_ray:
         placement = Placement.CROSS_NODE
+    if placement is None and mode is Mode.TQ_NORMAL:
+        placement = Placement.SAME_NODE
     if placement is None:
         return cases
     cases = [case for case in cases if case.placement is placement]
     if not cases:
-        raise InvalidRequest(f"{mode.value} is never {placement.value}; tq-normal is same-node, tq-remote cross-node")
+        raise InvalidRequest(f"{mode.value} is never {placement.value}; tq-normal can be")
     return cases
 
 

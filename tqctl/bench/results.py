@@ -5,14 +5,20 @@ A name that ends in `_s` is a time in seconds.
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from tqctl.bench.choices import Axis, Mode, Placement
-from tqctl.bench.plan import Workload
+from tqctl.bench.workload import Workload
 
-VERSION = 1
+VERSION = 2
+
+# These decide when a ratio is marked as noisy. The two shares are of both results' spreads, added up.
+_FEWEST_REPEATS = 3
+_WIDEST_SPREAD = 0.5
+_WIDEST_SPREAD_IF_OVERLAPPING = 0.1
 
 
 class BenchResult(Struct):
@@ -35,10 +41,12 @@ class BenchResult(Struct):
     workload: Workload
     sweep: Axis | None = None
     units: int | None = None  # Only a tq mode has this.
+    copies: int | None = None  # Only a tq mode has this: how many copies of each byte its units held.
     zero_copy: bool | None = None  # Only a Ray mode has this. It is what the actors saw, not what was asked for.
-    # A tq mode is `speedup` times as fast as `against`, the better Ray mode of the same placement.
+    # A tq mode is `speedup` times as fast as `against`, the Ray mode that makes the same trip.
     speedup: float | None = None
     against: Mode | None = None
+    noisy: bool = False  # The repeats vary too much for `speedup` to mean anything.
 
     @property
     def total_s(self) -> float:
@@ -53,9 +61,13 @@ class BenchResult(Struct):
         return gbps(self.bytes, self.total_s)
 
     @property
+    def total_runs_s(self) -> list[float]:
+        return [put + get for put, get in zip(self.put_runs_s, self.get_runs_s)]
+
+    @property
     def spread(self) -> float:
         """Half the range of the repeats' put plus get, as a share of their median."""
-        totals = [put + get for put, get in zip(self.put_runs_s, self.get_runs_s)]
+        totals = self.total_runs_s
         half_range = (max(totals) - min(totals)) / 2
         return half_range / statistics.median(totals)
 
@@ -69,6 +81,7 @@ class BaselineChange(Struct):
     put_percent: float
     get_percent: float
     regressed: bool
+    sweep: Axis | None = None
 
     @property
     def worst_percent(self) -> float:
@@ -86,9 +99,14 @@ class BenchReport(Struct, kw_only=True):
     ray_defaults: bool
     attached: bool
     one_machine: bool
+    # Version 1 lacks these three.
+    date: str | None = None
+    host: str | None = None
+    cpu: str | None = None
     environment: dict[str, str]
+    settings: dict[str, Any] = {}  # These are the store's settings that were not its defaults, by their dotted names.
     notes: list[str]
-    changes: list[BaselineChange] = []  # With a baseline, there is one for each result, in the same order.
+    changes: list[BaselineChange] = []  # With a baseline, there is one for each result that it has too.
 
     @property
     def is_sweep(self) -> bool:
@@ -117,16 +135,36 @@ def milliseconds(seconds: float) -> float:
 
 
 def set_speedups(results: list[BenchResult]) -> None:
-    """Sets each tq result against the better Ray result of its placement and workload, if the run has one."""
+    """Sets each tq result against the best Ray result of the same trip, if the run has one."""
     for result in results:
         if result.mode.is_ray:
             continue
-        rivals = [other for other in results if other.mode.is_ray and _are_comparable(result, other)]
+        rivals = [other for other in results if other.mode in _rival_modes(result) and _are_comparable(result, other)]
         if rivals:
             best = min(rivals, key=lambda rival: rival.total_s)
             result.speedup = best.total_s / result.total_s
             result.against = best.mode
+            result.noisy = _is_noisy(result, best)
+
+
+def _rival_modes(result: BenchResult) -> list[Mode]:
+    if result.placement is Placement.SAME_NODE:
+        return [Mode.RAY_OBJ_STORE, Mode.RAY_REMOTE]
+    if result.mode is Mode.TQ_NORMAL:
+        return [Mode.RAY_OBJ_STORE]  # Both go one way.
+    return [Mode.RAY_REMOTE]  # Both go there and back.
 
 
 def _are_comparable(first: BenchResult, second: BenchResult) -> bool:
     return first.placement is second.placement and first.workload == second.workload and first.sweep is second.sweep
+
+
+def _is_noisy(first: BenchResult, second: BenchResult) -> bool:
+    if len(first.total_runs_s) < _FEWEST_REPEATS:
+        return True
+    slower_of_the_best = max(min(first.total_runs_s), min(second.total_runs_s))
+    faster_of_the_worst = min(max(first.total_runs_s), max(second.total_runs_s))
+    widest = _WIDEST_SPREAD
+    if slower_of_the_best <= faster_of_the_worst:  # The repeats don't even agree on which mode is faster.
+        widest = _WIDEST_SPREAD_IF_OVERLAPPING
+    return first.spread + second.spread > widest

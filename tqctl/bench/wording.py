@@ -10,6 +10,7 @@ Row = dict[str, str]  # A row's cells, by their headings. A heading that starts 
 
 NOISY = "A ratio with ? means little: its repeats were too few, or varied too much."
 
+_MOST_TIMES_IN_A_LINE = 3
 _NOUNS = {Axis.SIZES: "rows", Axis.FIELDS: "fields", Axis.CLIENTS: "clients"}
 
 
@@ -85,6 +86,10 @@ def first_rounds(results: list[BenchResult]) -> Iterator[str]:
     for placement in dict.fromkeys(result.placement for result in results):
         placed = [result for result in results if result.placement is placement]
         times = [f"{result.mode.value} {_figure(milliseconds(result.first_round_s))}" for result in placed]
+        if len(times) > _MOST_TIMES_IN_A_LINE:
+            half = len(times) // 2
+            yield f"{placement.value}: {', '.join(times[:half])}"
+            times = times[half:]
         yield f"{placement.value}: {', '.join(times)}"
 
 

@@ -1,6 +1,6 @@
 """What the second copy and the journal's copy cost, on a Ray cluster of two hosts. The caller is beside the controller.
 
-    scripts/testnet .venv/bin/python scripts/benchmarks/safety.py
+scripts/testnet .venv/bin/python scripts/benchmarks/safety.py
 """
 
 import asyncio

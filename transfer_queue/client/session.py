@@ -6,6 +6,7 @@ controller reads before any later call. So a call that was given up lands before
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -115,7 +116,6 @@ class Session:
         self._overrides = overrides
         self._allow_pickle = allow_pickle
         self._is_operator = is_operator
-        self._own_addresses: list[str] = []
         self._settings: ClientSettings | None = None
 
         self.roster: dict[int, m.UnitEntry] = {}
@@ -341,6 +341,10 @@ class Session:
         """Whether the unit is on this process's host."""
         return unit.endpoint.host == self.host or unit.endpoint.host in self._own_addresses
 
+    @functools.cached_property
+    def _own_addresses(self) -> list[str]:
+        return list(own_addresses())
+
     def wanted_for(self, partitions: Sequence[str]) -> m.Wanted:
         """The copies that a put into these partitions must make. A load names none."""
         if self._single_copy and partitions and self._single_copy.issuperset(partitions):
@@ -417,7 +421,6 @@ class Session:
 
     def hello(self, host: str, client: int | None) -> m.Hello:
         hello = m.Hello(self._name, host, self.pid, client, next(self._extent_numbers))
-        self._own_addresses = list(own_addresses())
         if not self._is_operator:
             hello.addresses = self._own_addresses
         return hello

@@ -7,8 +7,6 @@ import random
 import socket
 from dataclasses import dataclass
 
-import psutil
-
 from transfer_queue.errors import ConfigError
 
 BACKLOG = 4096
@@ -57,6 +55,8 @@ def numeric(host: str) -> str:
 
 def own_addresses() -> dict[str, str]:
     """Returns this host's IP addresses, each with the name of its network interface."""
+    import psutil  # It is slow to load, and `tqctl status` often does without.
+
     addresses = {}
     for name, entries in psutil.net_if_addrs().items():
         for entry in entries:

@@ -29,7 +29,7 @@ COMMANDS = {
     "top": Command("top", "Watch rates, latency, backlogs and memory, live."),
     "doctor": Command("doctor", "Check the installation and the deployment, and say what to do."),
     "logs": Command("logs", "Show the logs of the controller and the units."),
-    "scale": Command("resize", "Add or remove units, while serving."),
+    "scale": Command("resize", "Set the number of units, while serving."),
     "drain": Command("resize", "Move a unit's rows to the others, then end it."),
     "bench": Command("bench", "Time a put and a get through Ray and through the store."),
     "inspect partition": Command("inspect_partition", "List the partitions, or show one's fields, tasks and tags."),

@@ -51,7 +51,7 @@ MUTANTS = {
     ),
     "mapped-results-lock-nothing": Mutant(
         path="client/mapped_reads.py",
-        right="range_locks.lock(file, start, piece.size)",
+        right="range_locks.lock(file, start, size)",
         wrong="pass",
         tests=[f"{MAPPED}::test_no_result_ever_changes_and_writing_to_one_changes_nothing_else"],
     ),

@@ -133,7 +133,7 @@ def test_a_unit_survives_mutated_requests_from_a_holder_of_the_token(start_store
     for _ in range(200):
         with contextlib.closing(dial(unit, within(10), on_this_host=True)) as stream:
             stream.send(
-                mutated(encode(rng.choice([m.Allocate(7, 64, 1), m.Pin([5, 7]), m.MapArena()])), rng), within(10)
+                mutated(encode(rng.choice([m.Allocate({7: 64}, 1), m.Pin([5, 7]), m.MapArena()])), rng), within(10)
             )
     still_serves(store)
 

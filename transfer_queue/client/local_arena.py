@@ -2,23 +2,38 @@
 
 import contextlib
 import errno
+import io
+import mmap
 import os
 import select
 import socket
 import weakref
+from typing import NamedTuple
 
 from transfer_queue.net.stream import Check, Stream
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.framing import HEADER
+from transfer_queue.protocol.limits import EXTENT_BYTES
 from transfer_queue.protocol.values import encode
 from transfer_queue.runtime import range_locks
 from transfer_queue.runtime.arena_header import ArenaHeader
+from transfer_queue.runtime.buffers import LARGE, Buffer, join_into
+from transfer_queue.runtime.fork import close_after_fork
 from transfer_queue.runtime.mappings import AddressRange
 from transfer_queue.runtime.sweeper import Sweeper
 
 _DESCRIPTORS = 3  # the arena, its header and its life sign
 _SWEEP_SECONDS = 2.0
+_FAULT_AROUND_BYTES = 64 << 10  # Linux maps this much of a shared file at each read fault.
 _NOTHING = memoryview(b"")
+
+
+class NewExtent(NamedTuple):
+    """An extent that is about to be written. Its bytes are the parts, end to end."""
+
+    extent_key: int
+    size: int
+    parts: list[Buffer]
 
 
 class LocalArena:
@@ -36,6 +51,8 @@ class LocalArena:
         self.can_lock = self.header.honours_locks and range_locks.are_available(self.descriptor)
         self._size = os.fstat(self.descriptor).st_size
         self._memory = _NOTHING
+        self._idle_lock_files: list[io.FileIO] = []
+        weakref.finalize(self, _close_files, self._idle_lock_files).atexit = False
         _arenas[id(self)] = self
         _sweeper.start()
 
@@ -50,6 +67,30 @@ class LocalArena:
             self._memory = memory
         return memory
 
+    def write(self, extents: list[NewExtent], starts: list[int], check_pin: Check) -> None:
+        """Copies each extent to its start, where the unit has allocated and pinned it."""
+        memory = self.memory(max(starts) + EXTENT_BYTES)
+        file = self._take_lock_file()
+        try:
+            # This thread may be stopped at any point, and the unit restart. The locks then keep these pages ours.
+            for extent, start in zip(extents, starts):
+                range_locks.lock(file, start, extent.size + -extent.size % mmap.PAGESIZE)
+            check_pin()
+            for extent, start in zip(extents, starts):
+                _fill(memory[start : start + extent.size], extent.parts)
+        finally:
+            range_locks.unlock_all(file)
+            self._idle_lock_files.append(file)
+
+    def _take_lock_file(self) -> io.FileIO:
+        """Each write in progress needs an opening of its own. They are kept, since one takes 30 µs to make."""
+        try:
+            return self._idle_lock_files.pop()
+        except IndexError:
+            file = range_locks.reopen(self.descriptor)
+            close_after_fork.add(file)
+            return file
+
     def unmap(self) -> None:
         """Copies that are in progress keep the mapping until they end."""
         self._memory = _NOTHING
@@ -61,6 +102,13 @@ class LocalArena:
         if hang_ups.poll(0):
             self.unmap()
             self.header.empty_dead_arena(self.descriptor)
+
+
+def _fill(allocation: memoryview, parts: list[Buffer]) -> None:
+    if len(allocation) >= LARGE:
+        # A read fault maps 16 pages, and a write fault only one. So reading first saves most of the faults.
+        allocation[::_FAULT_AROUND_BYTES].tobytes()
+    join_into(allocation, parts)
 
 
 def _receive_descriptors(stream: Stream, descriptors: list[int], check: Check) -> None:
@@ -83,6 +131,11 @@ def _receive_descriptors(stream: Stream, descriptors: list[int], check: Check) -
 def _close_all(descriptors: list[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+def _close_files(files: list[io.FileIO]) -> None:
+    for file in files:
+        file.close()
 
 
 def _empty_dead_arenas() -> None:

@@ -152,20 +152,35 @@ class MappedField(AddressRange):
 
     def map_from(self, arena: LocalArena, starts: dict[int, int]) -> None:
         """Maps the pieces of these extents, which the caller has pinned. `starts` says where each is in the arena."""
-        pieces = [piece for piece in self.layout.pieces if piece.extent in starts]
-        if not pieces:
+        spans = _spans_in_arena(self.layout.pieces, starts)
+        if not spans:
             return
         # Each field opens the arena for itself, so that its locks end with its own mappings.
         with range_locks.reopen(arena.descriptor) as file:
             close_after_fork.add(file)
-            for piece in pieces:
-                start = starts[piece.extent] + piece.offset
-                range_locks.lock(file, start, piece.size)
-                self.map_private(piece.position, piece.size, file.fileno(), start)
+            for position, start, size in spans:
+                range_locks.lock(file, start, size)
+                self.map_private(position, size, file.fileno(), start)
         self._arenas.add(arena)
 
     def contents(self) -> memoryview:
         return self.view(self.layout.start, self.layout.size)
+
+
+def _spans_in_arena(pieces: list[Piece], starts: dict[int, int]) -> list[tuple[int, int, int]]:
+    """The position, start in the arena and size of those pieces that are there. Neighbours are joined into one."""
+    spans: list[tuple[int, int, int]] = []
+    for piece in pieces:
+        if piece.extent not in starts:
+            continue
+        start = starts[piece.extent] + piece.offset
+        if spans:
+            last_position, last_start, last_size = spans[-1]
+            if piece.position == last_position + last_size and start == last_start + last_size:
+                spans[-1] = (last_position, last_start, last_size + piece.size)
+                continue
+        spans.append((piece.position, start, piece.size))
+    return spans
 
 
 def reserve(layouts: list[Layout]) -> list[MappedField]:

@@ -1,15 +1,15 @@
-"""Gives one extent all its copies. The writer writes the first, and a large extent's others go from unit to unit."""
+"""Gives a run of extents all their copies. The writer writes the first, and large ones then go from unit to unit."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.local_arena import NewExtent
 from transfer_queue.client.session import Session
 from transfer_queue.net.pools import Disconnected
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import INLINE_BYTES
-from transfer_queue.runtime.buffers import Buffer
 
 
 class NoRoom(Exception):
@@ -20,31 +20,39 @@ class NoRoom(Exception):
 
 
 class CopyPlacer:
-    """Places the copies of one extent, and keeps `extent.units` up to date.
+    """Places the copies of extents that are on the same units so far, and keeps their `units` up to date.
 
-    `parts` are the extent's bytes, or None if it has a copy already and the writer no longer has them. `limits` says
-    how full each unit may become, by the put's ticket. It is empty for a put that has no ticket.
+    They go together, which saves requests. If a unit fills up part-way, the rest become a run of their own.
+
+    `contents` has the bytes of each extent by its key, unless it has a copy already and the writer no longer has them.
+    `limits` says how full each unit may become, by the put's ticket. It is empty for a put that has no ticket.
     """
 
     def __init__(
         self,
         session: Session,
-        extent: m.StoredExtent,
-        parts: list[Buffer] | None,
+        extents: list[m.StoredExtent],
+        contents: Mapping[int, NewExtent],
         limits: Mapping[int, int],
         deadline: Deadline,
     ) -> None:
         self._session = session
-        self._extent = extent
-        self._parts = parts
+        self._extents = extents
+        self._contents = contents
         self._limits = limits
         self._deadline = deadline
-        self._holders = [session.roster[unit_id] for unit_id in extent.units if unit_id in session.roster]
+        self._holders = [session.roster[unit_id] for unit_id in extents[0].units if unit_id in session.roster]
+        self._left_behind: list[list[m.StoredExtent]] = []
         self._found_one_full = False
         self._silent_unit: Endpoint | None = None
 
     def place(self, candidates: list[m.UnitEntry], partitions: Sequence[str]) -> None:
-        """Tries the candidates in order, until the extent has the copies that a put into these partitions needs."""
+        """Tries the candidates in order, until the extents have the copies that a put into these partitions needs."""
+        self._place_together(list(candidates), partitions)
+        for run in self._left_behind:
+            CopyPlacer(self._session, run, self._contents, self._limits, self._deadline).place(candidates, partitions)
+
+    def _place_together(self, candidates: list[m.UnitEntry], partitions: Sequence[str]) -> None:
         while True:
             wanted = self._session.wanted_for(partitions)  # This falls if a host goes silent meanwhile.
             if _satisfies(self._holders, wanted):
@@ -55,12 +63,17 @@ class CopyPlacer:
             if unit is None:
                 raise NoRoom(self._silent_unit)
             other = None
-            if wanted.copies > len(self._holders) + 1 and self._extent.size <= INLINE_BYTES:
+            if wanted.copies > len(self._holders) + 1 and self._is_small:
                 other = self._pop_candidate(candidates, [*self._holders, unit], wanted)
             if other is None:
                 self._try(unit)
             else:
                 self._try_both(unit, other)
+
+    @property
+    def _is_small(self) -> bool:
+        """Only a put's last extent can be small, so the run then has no other."""
+        return self._extents[0].size <= INLINE_BYTES
 
     def _pop_candidate(
         self, candidates: list[m.UnitEntry], holders: list[m.UnitEntry], wanted: m.Wanted
@@ -71,7 +84,7 @@ class CopyPlacer:
             if needs_new_host and unit.endpoint.host in hosts:
                 continue
             latest = self._session.roster.get(unit.unit_id)
-            if latest is not None and latest.alive and unit.unit_id not in self._extent.units:
+            if latest is not None and latest.alive and unit.unit_id not in self._extents[0].units:
                 return candidates.pop(position)
         return None
 
@@ -89,40 +102,52 @@ class CopyPlacer:
         try_inner()
 
     def _try(self, unit: m.UnitEntry, meanwhile: Callable[[], None] | None = None) -> None:
-        extent = self._extent
-        extent.units = (*extent.units, unit.unit_id)  # This comes first, so that an interrupted write is abandoned too.
-        started = time.monotonic()
+        for extent in self._extents:
+            extent.units = (*extent.units, unit.unit_id)  # This comes first, so that an interrupted write is abandoned.
+        written = 0
         try:
-            if self._write(unit, meanwhile):
-                self._holders.append(unit)
+            while written < len(self._extents):
+                started = time.monotonic()
+                count = self._write(unit, self._extents[written:], meanwhile)
+                if not count:
+                    self._found_one_full = True
+                    break
+                written += count
                 self._deadline.excuse(started)
-                return
-            self._found_one_full = True
         except Disconnected:  # Another unit may do.
             self._silent_unit = unit.endpoint
-        extent.units = tuple(unit_id for unit_id in extent.units if unit_id != unit.unit_id)
+        self._note_written(unit, written)
 
-    def _write(self, unit: m.UnitEntry, meanwhile: Callable[[], None] | None) -> bool:
-        """Returns False if the unit is full."""
+    def _note_written(self, unit: m.UnitEntry, written: int) -> None:
+        unwritten = self._extents[written:]
+        for extent in unwritten:
+            extent.units = tuple(unit_id for unit_id in extent.units if unit_id != unit.unit_id)
+        if written:
+            self._holders.append(unit)
+        if written and unwritten:
+            self._extents = self._extents[:written]
+            self._left_behind.append(unwritten)
+
+    def _write(self, unit: m.UnitEntry, extents: list[m.StoredExtent], meanwhile: Callable[[], None] | None) -> int:
+        """Gives the unit the first few of these extents, and returns how many. That is 0 if the unit is full."""
         session = self._session
-        extent = self._extent
         limit = self._limits.get(unit.unit_id, 0)
-        if self._holders and (self._parts is None or self._is_for_units_to_copy(unit)):
-            copied = self._copy_from(self._holders[0], unit, limit)
-            if copied.extent_keys or copied.is_full:
-                return bool(copied.extent_keys)
+        if self._holders and (not self._contents or self._is_for_units_to_copy(unit)):
+            copied = self._copy_from(self._holders[0], unit, extents, limit)
+            count = _leading(extents, set(copied.extent_keys))
+            if count or copied.is_full:
+                return count
             # The unit can't reach the first copy, but this process may reach the unit.
-        if self._parts is None:
+        if not self._contents:
             raise Disconnected("no copy of the extent can be read")
-        check = session.unit_check(unit, self._deadline)
-        return session.unit_client(unit).write(extent.extent_key, self._parts, extent.size, limit, check, meanwhile)
+        contents = [self._contents[extent.extent_key] for extent in extents]
+        return session.unit_client(unit).write(contents, limit, session.unit_check(unit, self._deadline), meanwhile)
 
     def _is_for_units_to_copy(self, unit: m.UnitEntry) -> bool:
-        is_large = self._extent.size > INLINE_BYTES
-        return is_large and self._session.settings.transport == "auto" and not self._session.is_near(unit)
+        return not self._is_small and self._session.settings.transport == "auto" and not self._session.is_near(unit)
 
-    def _copy_from(self, source: m.UnitEntry, unit: m.UnitEntry, limit: int) -> m.Copied:
-        request = m.CopyExtents(source.endpoint, {self._extent.extent_key: self._extent.size}, limit)
+    def _copy_from(self, source: m.UnitEntry, unit: m.UnitEntry, extents: list[m.StoredExtent], limit: int) -> m.Copied:
+        request = m.CopyExtents(source.endpoint, {extent.extent_key: extent.size for extent in extents}, limit)
         try:
             return self._session.unit_client(unit).copy(request, self._session.copy_check(unit, source, self._deadline))
         except Disconnected:
@@ -134,3 +159,11 @@ class CopyPlacer:
 
 def _satisfies(holders: list[m.UnitEntry], wanted: m.Wanted) -> bool:
     return len(holders) >= wanted.copies and len({unit.endpoint.host for unit in holders}) >= wanted.hosts
+
+
+def _leading(extents: list[m.StoredExtent], extent_keys: set[int]) -> int:
+    """How many of the extents come before the first that is not among these keys."""
+    for position, extent in enumerate(extents):
+        if extent.extent_key not in extent_keys:
+            return position
+    return len(extents)

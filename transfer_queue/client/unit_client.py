@@ -8,7 +8,6 @@
 """
 
 import functools
-import mmap
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ import msgspec
 import numpy as np
 
 from transfer_queue.client.answers import read_unit_answer
-from transfer_queue.client.local_arena import LocalArena
+from transfer_queue.client.local_arena import LocalArena, NewExtent
 from transfer_queue.client.ranges import Ranges, scatter
 from transfer_queue.client.unit_frames import as_frames, exchange, read_frames
 from transfer_queue.net.copy_streams import dial_for_copies
@@ -29,8 +28,7 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import EXTENT_BYTES, INLINE_BYTES
 from transfer_queue.protocol.values import encode
-from transfer_queue.runtime import range_locks
-from transfer_queue.runtime.buffers import LARGE, Buffer, copy, join_into
+from transfer_queue.runtime.buffers import Buffer, copy, join_into
 from transfer_queue.runtime.fork import close_after_fork
 
 T = TypeVar("T")
@@ -38,7 +36,6 @@ C = TypeVar("C", Stream, Dealer)
 Errand = Callable[[], None]
 
 _POOL_SIZE = 8
-_FAULT_AROUND_BYTES = 64 << 10  # Linux maps this much of a shared file at each read fault.
 
 # A request that has had no reply for this many seconds is sent again on a new socket, and is then given twice as long.
 _LEAST_PATIENCE = 3.0
@@ -89,36 +86,27 @@ class UnitClient:
                 self._may_be_local = False
         return self._arena
 
-    def write(
-        self, extent_key: int, parts: list[Buffer], size: int, limit: int, check: Check, meanwhile: Errand | None = None
-    ) -> bool:
-        """Stores the parts as one extent of this size. Returns False if the unit is full.
+    def write(self, extents: list[NewExtent], limit: int, check: Check, meanwhile: Errand | None = None) -> int:
+        """Stores the first few of these extents, and returns how many. That is 0 only if the unit is full.
 
         It may call `meanwhile`, any number of times, while a request is on its way.
         """
+        extent_key, size, parts = extents[0]
         if size <= INLINE_BYTES:
             data = bytearray(size)
             join_into(memoryview(data), parts)
             request = m.WriteInline(extent_key, data, limit)  # type: ignore[arg-type]
-            return bool(self._ask_inline(request, bool, check, meanwhile))
+            return int(self._ask_inline(request, bool, check, meanwhile))
 
         arena = self.arena(check)
         if arena is None or not arena.can_lock:
             send = functools.partial(exchange, m.WriteFrames(extent_key, size, limit), as_frames(parts), bool)
-            return bool(self._over_tcp(self._dealers, send, check))
+            return int(self._over_tcp(self._dealers, send, check))
 
-        def copy_in(arena_offsets: list[int], check_pin: Check) -> None:
-            (start,) = arena_offsets
-            allocation = arena.memory(start + size)[start : start + size]
-            # This thread may be stopped at any point, and the unit restart. The lock then keeps these pages ours.
-            with range_locks.locked(arena.descriptor, start, size + -size % mmap.PAGESIZE):
-                check_pin()
-                if size >= LARGE:
-                    # A read fault maps 16 pages, and a write fault only one. So reading first saves most of the faults.
-                    np.frombuffer(allocation, np.uint8)[::_FAULT_AROUND_BYTES].max()
-                join_into(allocation, parts)
-
-        return self._while_pinned(arena, m.Allocate(extent_key, size, limit), copy_in, check)
+        # A small extent shares its page with others, so it can't be locked. Only a put's last extent can be small.
+        sizes = {extent.extent_key: extent.size for extent in extents if extent.size > INLINE_BYTES}
+        starts = self._while_pinned(arena, m.Allocate(sizes, limit), functools.partial(arena.write, extents), check)
+        return len(starts)
 
     def read(self, extent_keys: list[int], ranges: Ranges, buffers: list[Buffer], check: Check) -> bool:
         """Copies ranges of these extents into the buffers. Returns False if an extent has gone."""
@@ -141,7 +129,7 @@ class UnitClient:
         arena = self.arena(check)
         if arena is None or not arena.can_lock:
             return False
-        return self._while_pinned(arena, m.Pin(extent_keys), lambda offsets, _: use(arena, offsets), check)
+        return bool(self._while_pinned(arena, m.Pin(extent_keys), lambda offsets, _: use(arena, offsets), check))
 
     def read_inline(self, ranges: list[tuple[int, int, int]], buffers: list[Buffer], check: Check) -> bool:
         """As `read`, for a few small ranges that each fill one buffer. A range is an extent_key, offset and size."""
@@ -187,15 +175,15 @@ class UnitClient:
 
     def _while_pinned(
         self, arena: LocalArena, request: m.Allocate | m.Pin, use: Callable[[list[int], Check], None], check: Check
-    ) -> bool:
-        """Calls `use` with the extents' offsets in the arena. Returns False if the unit gave none.
+    ) -> list[int]:
+        """Calls `use` with the extents' offsets in the arena, unless the unit gives none. Returns those offsets.
 
         `use` is also given a check that raises if the pin has been lost. It need not call it, unless it would do harm
         without the pin: what it has done counts only if the pin lasted to the end.
         If `use` raises, the pool closes the stream, and that ends the pin too.
         """
 
-        def pin_and_use(stream: Stream) -> bool:
+        def pin_and_use(stream: Stream) -> list[int]:
             generation = arena.header.generation
 
             def check_pin() -> None:
@@ -207,7 +195,7 @@ class UnitClient:
                 use(arena_offsets, check_pin)
                 check_pin()
             stream.send(_UNPIN, check)
-            return arena_offsets is not None
+            return arena_offsets or []
 
         return self._on_this_host(pin_and_use, check)
 

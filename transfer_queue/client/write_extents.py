@@ -1,9 +1,12 @@
 """Cuts bytes into extents, and chooses the units for each extent's copies. Puts and loads both write this way."""
 
+import itertools
+import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
 from transfer_queue.client.deadline import Deadline
+from transfer_queue.client.local_arena import NewExtent
 from transfer_queue.client.place_copies import CopyPlacer
 from transfer_queue.client.place_copies import NoRoom as NoRoom
 from transfer_queue.client.read_extents import thread_count
@@ -12,6 +15,10 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.limits import EXTENT_BYTES, MAX_COUNT
 from transfer_queue.runtime.buffers import Buffer
 from transfer_queue.runtime.workers import run_each
+
+# A run is some consecutive extents, which go to the same units in one request.
+_LONGEST_RUN = 8
+_LONGEST_RUN_BETWEEN_HOSTS = 4  # The network is idle until the first has been written.
 
 
 class Staging:
@@ -58,8 +65,11 @@ def write_extents(
     `limits` says how full each unit may become, by the put's ticket. It is empty for a put that has no ticket.
     """
     first = len(staging.extents)
-    contents = list(_split_into_extents(parts))
-    extents = [m.StoredExtent(session.new_extent_key(), size, units=()) for _, size in contents]
+    contents = {}
+    for its_parts, size in _split_into_extents(parts):
+        extent_key = session.new_extent_key()
+        contents[extent_key] = NewExtent(extent_key, size, its_parts)
+    extents = [m.StoredExtent(extent.extent_key, extent.size, units=()) for extent in contents.values()]
     staging.extents = staging.extents + extents  # This is a new list, since the lifeline's thread may be reading it.
 
     if session.settings.placement == "spread":
@@ -68,16 +78,18 @@ def write_extents(
         # A process that always starts at the same unit keeps to pages that it has mapped already.
         start = session.client + first
 
-    def place(index: int) -> None:
-        its_parts, _ = contents[index]
-        candidates = _candidates(session, partitions, limits, start + index)
-        CopyPlacer(session, extents[index], its_parts, limits, deadline).place(candidates, partitions)
-
     threads = 1
+    runs = [extents]
     if len(extents) > 1:
         threads = _thread_count(session, partitions)
+        runs = _split_into_runs(extents, threads, _longest_run(session, partitions))
+
+    def place(number: int) -> None:
+        candidates = _candidates(session, partitions, limits, start + number)
+        CopyPlacer(session, runs[number], contents, limits, deadline).place(candidates, partitions)
+
     try:
-        run_each(place, range(len(extents)), threads)
+        run_each(place, range(len(runs)), threads)
     except NoRoom:
         staging.abandon(first)
         raise
@@ -94,11 +106,11 @@ def add_missing_copies(session: Session, staging: Staging, partitions: Sequence[
     for index, extent in enumerate(staging.extents):
         extent.units = tuple(unit_id for unit_id in extent.units if unit_id in session.roster)
         candidates = _candidates(session, partitions, {}, index)
-        CopyPlacer(session, extent, None, limits, deadline).place(candidates, partitions)
+        CopyPlacer(session, [extent], {}, limits, deadline).place(candidates, partitions)
 
 
 def _candidates(session: Session, partitions: Sequence[str], limits: Mapping[int, int], turn: int) -> list[m.UnitEntry]:
-    """The units to try for one extent: this host's, then those of a host that will read it, and then the others."""
+    """The units to try for one run: this host's, then those of a host that will read it, and then the others."""
     near, far = session.writable_units
     if session.settings.placement == "spread":
         return _rotated(near + far, turn)
@@ -118,12 +130,28 @@ def _host_first(units: list[m.UnitEntry], host: str | None, turn: int) -> list[m
 
 
 def _thread_count(session: Session, partitions: Sequence[str]) -> int:
-    """Each thread takes one extent through all its copies, so the network is busy while the next ones are written."""
+    """Each thread takes one run through all its copies, so the network is busy while the next ones are written."""
     near, far = session.writable_units
     stays_on_host = session.settings.placement != "spread" and session.wanted_for(partitions).hosts == 1
     if near and stays_on_host:
         return thread_count(session, near)
     return thread_count(session, near + far)
+
+
+def _longest_run(session: Session, partitions: Sequence[str]) -> int:
+    near, _ = session.writable_units
+    if not near or session.settings.placement == "spread" or session.settings.transport != "auto":
+        return 1
+    if session.wanted_for(partitions).hosts > 1:
+        return _LONGEST_RUN_BETWEEN_HOSTS
+    return _LONGEST_RUN
+
+
+def _split_into_runs(extents: list[m.StoredExtent], threads: int, longest: int) -> list[list[m.StoredExtent]]:
+    """Each thread gets the same number of runs, of nearly the same length."""
+    count = min(len(extents), threads * math.ceil(len(extents) / (threads * longest)))
+    edges = [len(extents) * number // count for number in range(count + 1)]
+    return [extents[first:end] for first, end in itertools.pairwise(edges)]
 
 
 def _split_into_extents(parts: Sequence[Buffer]) -> Iterator[tuple[list[Buffer], int]]:

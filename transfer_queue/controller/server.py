@@ -31,6 +31,7 @@ from transfer_queue.protocol.limits import MAX_CONTROLLER_MESSAGE
 from transfer_queue.protocol.reports import ControllerStatus
 from transfer_queue.protocol.standby import ENDPOINT_FILE, Confirm, Volunteer
 from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.recycling import keep_heap_warm
 from transfer_queue.runtime.state_folder import StateFolder
 from transfer_queue.version import __version__
 
@@ -56,6 +57,7 @@ class ControllerServer(Server):
         listener, self.endpoint = _listen(interface, folder, seat)
         super().__init__(self.endpoint.token, [listener], MAX_CONTROLLER_MESSAGE, folder.log)
 
+        keep_heap_warm()
         self._folder = folder
         self._seat = seat
         self._journal = Journal(folder, settings.replicas)

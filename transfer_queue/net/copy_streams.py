@@ -4,12 +4,13 @@ A copy stream begins like any stream to a unit's port, with the token. After `Op
 loop for a thread of its own. Its socket then blocks, so that an extent takes one system call, made without the GIL.
 """
 
+import os
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from transfer_queue.net.pools import Disconnected, Pool
 from transfer_queue.net.server import Malformed
@@ -25,29 +26,54 @@ T = TypeVar("T")
 STALL_SECONDS = 5  # A copy that makes no progress for this long has failed.
 IDLE_SECONDS = 30  # A stream that is not used for this long is closed, which ends its thread.
 _STREAMS_PER_UNIT = 16
+_RECEIPT = b"!"
 _TIMEVAL = struct.Struct("ll")
+
+
+class Outgoing(NamedTuple):
+    """An extent to send, which is pinned. If it is in the arena, `start` says where in the file it begins."""
+
+    view: memoryview
+    descriptor: int
+    start: int | None
 
 
 class Transport(Protocol):
     """How the bytes of extents travel, once two units have agreed on which. A failure raises OSError.
 
-    The two lists have views of the same sizes. When a method ends, however it does, nothing touches them any more.
+    The two lists have the same sizes. When `receive` ends, however it does, nothing touches its views any more. If it
+    returns, all the bytes were read from the sender's extents before `send` ended.
     """
 
-    def send(self, connection: socket.socket, views: list[memoryview]) -> None: ...
+    def send(self, connection: socket.socket, extents: list[Outgoing]) -> None: ...
     def receive(self, connection: socket.socket, views: list[memoryview]) -> None: ...
 
 
 class TcpTransport:
-    """The bytes follow on the copy stream itself, straight from one arena into the other."""
+    """The bytes follow on the copy stream itself, straight from one arena into the other.
 
-    def send(self, connection: socket.socket, views: list[memoryview]) -> None:
-        for view in views:
-            connection.sendall(view)
+    `sendfile` halves the processor's work. But the kernel then reads the arena's pages late, perhaps after the sender
+    has given up and reused them. So the receiver trusts the bytes only once the sender has answered their receipt.
+    """
+
+    def send(self, connection: socket.socket, extents: list[Outgoing]) -> None:
+        for view, descriptor, start in extents:
+            if start is None:
+                connection.sendall(view)
+            else:
+                _send_from_file(connection, descriptor, start, start + len(view))
+        connection.sendall(read_exactly(connection, len(_RECEIPT)))
 
     def receive(self, connection: socket.socket, views: list[memoryview]) -> None:
         for view in views:
             fill(connection, view)
+        connection.sendall(_RECEIPT)
+        read_exactly(connection, len(_RECEIPT))
+
+
+def _send_from_file(connection: socket.socket, descriptor: int, start: int, end: int) -> None:
+    while start < end:
+        start += os.sendfile(connection.fileno(), descriptor, start, end - start)
 
 
 def make_blocking(connection: socket.socket, patience_to_read: int) -> None:

@@ -16,7 +16,7 @@ import contextlib
 import math
 import mmap
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +92,7 @@ _SHARED_BY_SHIFT = 24
 
 _INT_BYTES = 8
 _FEW_ROWS_TO_SEND = 16  # so few cells are sent in full, without looking for a pattern in them
-_FEW_CELLS_TO_COUNT = 32  # for so few cells, numpy's fixed costs would be more than a loop in Python
+_FEW_RANGES = 24  # for so few, numpy's fixed costs would be more than a loop in Python
 
 _LEAST_BYTES_TO_RESERVE = 1 << 20
 _HUGE_PAGE_BYTES = 2 << 20
@@ -150,9 +150,6 @@ def shape_of(cell: Sequence[int]) -> tuple[int, ...]:
 
 def weight(cells: Ints) -> int:
     """The bytes that these cells account for. The size of a shared value is split among the rows that share it."""
-    if len(cells) == 1:  # for one row, plain Python is quicker than numpy
-        sharers = max(shared_by(cells.item(KIND)), 1)
-        return int(cells.item(SIZE) // sharers)
     any_shared = shared_by(cells[:, KIND].max(initial=0))
     if not any_shared:
         return int(cells[:, SIZE].sum())
@@ -301,32 +298,37 @@ def cut(addresses: Ints, sizes: Ints, bits: int = EXTENT_BITS) -> tuple[Ints | N
 
 def bytes_by_extent(columns: Sequence[Ints]) -> dict[int, int]:
     """How many bytes of each extent these cells refer to, by the extent's id."""
-    if sum(map(len, columns)) <= _FEW_CELLS_TO_COUNT:
-        return _bytes_by_extent_of_few(columns)
+    if sum(map(len, columns)) <= _FEW_RANGES:
+        return _bytes_by_extent_of_few(cell[:KIND] for column in columns for cell in column.tolist())
     addresses, sizes = ranges(columns)
     if not len(sizes):
         return {}
+
+    # Cells that were put together and are still in order make a few long ranges.
+    ends = addresses + sizes
+    lasts = (addresses[1:] != ends[:-1]).nonzero()[0]
+    if len(lasts) < _FEW_RANGES:
+        firsts = [addresses.item(0), *addresses[lasts + 1].tolist()]
+        pairs = zip(firsts, [*ends[lasts].tolist(), ends.item(-1)])
+        return _bytes_by_extent_of_few((first, end - first) for first, end in pairs)
+
     _, addresses, sizes = cut(addresses, sizes)
-    # Neighbouring cells are mostly in one extent, so numpy adds up each such run first.
     extent_ids = addresses >> EXTENT_BITS
+    order = extent_ids.argsort()
+    extent_ids = extent_ids[order]
     run_starts = runs(extent_ids)[:-1]
-    run_sizes = np.add.reduceat(sizes, run_starts)
-    totals: dict[int, int] = {}
-    for extent_id, size in zip(extent_ids[run_starts].tolist(), run_sizes.tolist()):
-        totals[extent_id] = totals.get(extent_id, 0) + size
-    return totals
+    return dict(zip(extent_ids[run_starts].tolist(), np.add.reduceat(sizes[order], run_starts).tolist()))
 
 
-def _bytes_by_extent_of_few(columns: Sequence[Ints]) -> dict[int, int]:
+def _bytes_by_extent_of_few(addresses_and_sizes: Iterable[Sequence[int]]) -> dict[int, int]:
     totals: dict[int, int] = {}
-    for column in columns:
-        for address, size, *_ in column.tolist():
-            while size:
-                extent_id = address >> EXTENT_BITS
-                piece = min(size, EXTENT_BYTES - address % EXTENT_BYTES)
-                totals[extent_id] = totals.get(extent_id, 0) + piece
-                address += piece
-                size -= piece
+    for address, size in addresses_and_sizes:
+        while size:
+            extent_id = address >> EXTENT_BITS
+            piece = min(size, EXTENT_BYTES - address % EXTENT_BYTES)
+            totals[extent_id] = totals.get(extent_id, 0) + piece
+            address += piece
+            size -= piece
     return totals
 
 
@@ -341,9 +343,9 @@ def touching(cells: Ints, extent_ids: Sequence[int]) -> Bools:
 
 def ranges(columns: Sequence[Ints]) -> tuple[Ints, Ints]:
     """The addresses and sizes of the cells that hold bytes."""
-    addresses = np.concatenate([NOTHING, *(column[:, ADDRESS] for column in columns)])
-    sizes = np.concatenate([NOTHING, *(column[:, SIZE] for column in columns)])
-    if sizes.all():
+    addresses = np.concatenate([NOTHING] + [column[:, ADDRESS] for column in columns])
+    sizes = np.concatenate([NOTHING] + [column[:, SIZE] for column in columns])
+    if np.count_nonzero(sizes) == len(sizes):
         return addresses, sizes
     has_bytes = sizes > 0
     return addresses[has_bytes], sizes[has_bytes]

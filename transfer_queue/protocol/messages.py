@@ -707,10 +707,9 @@ class ReadFrames(Message):
 
 
 class Allocate(Message):
-    """Same host. Replies with the extent's place in the arena, pinned until `Unpin`, or None if full."""
+    """Same host. Replies with the places in the arena of the first few extents, pinned until `Unpin`; None if full."""
 
-    extent_key: Count
-    size: ExtentSize
+    sizes: dict[Count, ExtentSize]  # by extent key
     limit: Count = 0  # how full the unit may then be, by the writer's ticket; 0 for the unit's open limit
 
 

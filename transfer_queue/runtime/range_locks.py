@@ -5,11 +5,9 @@ refers to that opening any more: no descriptor and no mapping, in this process o
 them, so a unit that has restarted finds them as they were. They are all read locks, so they never conflict.
 """
 
-import contextlib
 import fcntl
 import io
 import struct
-from collections.abc import Iterator
 
 # conda's builds of Python lack these two constants.
 _F_OFD_GETLK = 36
@@ -27,23 +25,16 @@ def lock(file: io.FileIO, start: int, size: int) -> None:
     fcntl.fcntl(file, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, start, size, 0))
 
 
-@contextlib.contextmanager
-def locked(descriptor: int, start: int, size: int) -> Iterator[None]:
-    """Keeps the range locked during the block."""
-    with reopen(descriptor) as file:
-        lock(file, start, size)
-        try:
-            yield
-        finally:
-            # Closing would not end the lock if another thread had forked meanwhile.
-            fcntl.fcntl(file, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, 0, _TO_THE_END, 0))
+def unlock_all(file: io.FileIO) -> None:
+    fcntl.fcntl(file, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, 0, _TO_THE_END, 0))
 
 
 def are_available(descriptor: int) -> bool:
     """Whether this process can take and find locks on the file. Some sandboxes have no such locks, or no /proc."""
     last_byte = (1 << 63) - 1  # Nobody looks for a lock there.
     try:
-        with locked(descriptor, last_byte, 1):
+        with reopen(descriptor) as file:
+            lock(file, last_byte, 1)
             return _any_lock_in(descriptor, last_byte, last_byte + 1) is not None
     except OSError:
         return False

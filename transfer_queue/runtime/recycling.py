@@ -47,7 +47,7 @@ def allocate(size: int) -> memoryview:
 
 @functools.cache
 def keep_heap_warm() -> None:
-    """Stops glibc from giving back, and then faulting in again, the pages of each batch's strings or ZMQ frames.
+    """Stops glibc from giving back, and then faulting in again, the pages of each batch's strings, frames or cells.
 
     glibc keeps free memory up to twice the largest block that it has seen freed, so showing it one is enough.
     """

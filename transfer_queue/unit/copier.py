@@ -19,6 +19,7 @@ import msgspec
 from transfer_queue.net.copy_streams import (
     IDLE_SECONDS,
     CopyStreams,
+    Outgoing,
     TcpTransport,
     Transport,
     make_blocking,
@@ -114,27 +115,29 @@ class Copier:
         if isinstance(request, m.CopyExtents):
             connection.sendall(framed(answer(self._copy(request))))
             return
-        with self._pinned(request.sizes) as views:
-            connection.sendall(bytes(extent_key in views for extent_key in request.sizes))
-            if views:
-                self._transport.send(connection, list(views.values()))
+        with self._pinned(request.sizes) as allocations:
+            connection.sendall(bytes(extent_key in allocations for extent_key in request.sizes))
+            if allocations:
+                self._transport.send(connection, list(map(self._outgoing, allocations.values())))
 
     @contextlib.contextmanager
-    def _pinned(self, sizes: dict[int, int]) -> Iterator[dict[int, memoryview]]:
-        """Gives the bytes of those of these extents that the unit has, by key."""
+    def _pinned(self, sizes: dict[int, int]) -> Iterator[dict[int, Allocation]]:
+        """Gives those of these extents that the unit has, by key."""
         allocations: list[Allocation] = []
         with self._lock:
             for extent_key in sizes:
                 allocations += self._extents.pin([extent_key]) or ()
         try:
-            yield {
-                allocation.extent_key: self._view(allocation)
-                for allocation in allocations
-                if allocation.size == sizes[allocation.extent_key]
-            }
+            yield {each.extent_key: each for each in allocations if each.size == sizes[each.extent_key]}
         finally:
             with self._lock:
                 self._extents.unpin(allocations)
+
+    def _outgoing(self, allocation: Allocation) -> Outgoing:
+        start = None
+        if not allocation.spilled:
+            start = allocation.start
+        return Outgoing(self._view(allocation), self._extents.arena.descriptor, start)
 
     def _view(self, allocation: Allocation) -> memoryview:
         return self._extents.read(allocation, 0, allocation.size)
@@ -172,7 +175,8 @@ class Copier:
         """Returns False if some piece could not be had."""
         for piece in pieces:
             sizes = c.ints(piece.sizes)
-            with self._pinned({piece.extent_key: piece.extent_size}) as views:
+            with self._pinned({piece.extent_key: piece.extent_size}) as allocations:
+                views = {extent_key: self._view(allocation) for extent_key, allocation in allocations.items()}
                 if piece.source.token != self._server.token:
                     views = {piece.extent_key: memoryview(bytearray(piece.extent_size))}
                     if not self._read_from(piece.source, views):

@@ -23,7 +23,7 @@ import msgspec
 import numpy as np
 
 from transfer_queue.errors import ConfigError
-from transfer_queue.net.copy_streams import STALL_SECONDS, read_message
+from transfer_queue.net.copy_streams import STALL_SECONDS, Outgoing, read_message
 from transfer_queue.net.server import decode
 from transfer_queue.protocol.framing import framed
 from transfer_queue.protocol.limits import EXTENT_BYTES
@@ -153,9 +153,9 @@ class NixlTransport:
         self._lock = threading.Lock()
         self._agent: _Agent | None = _Agent(_api)
 
-    def send(self, connection: socket.socket, views: list[memoryview]) -> None:
+    def send(self, connection: socket.socket, extents: list[Outgoing]) -> None:
         with self._using_agent() as agent:
-            for some_views in _in_landings(views):
+            for some_views in _in_landings([extent.view for extent in extents]):
                 agent.write(some_views, decode(_offers, read_message(connection)))
                 connection.sendall(_DONE)
                 agent.wait_until(lambda: _has_said_done(connection))

@@ -42,6 +42,7 @@ from transfer_queue.unit.heartbeat import HeartbeatSender
 from transfer_queue.unit.keeper import Keeper
 
 _SECONDS_BETWEEN_TIDYING = 2.0
+_ALLOCATING_SECONDS = 0.001
 _SENT_POLL_SECONDS = 0.05  # ZMQ doesn't wake the server when it has sent a frame, so the server looks this often
 _CONTROLLER_FILE = "controller"  # in the state folder, so that a unit that restarts joins again by itself
 
@@ -73,7 +74,7 @@ class UnitServer(Server):
         self._life_sign = self.keeper.life_sign()
         self._lock = threading.Lock()
         self._pins: defaultdict[Peer, list[Allocation]] = defaultdict(list)  # of the clients on this host, by stream
-        self._being_written: dict[Peer, Allocation] = {}
+        self._being_written: dict[Peer, list[Allocation]] = {}
         self._next_tidying = 0.0
 
         tcp_listener = self.keeper.listener("stream", interface.listen)
@@ -201,16 +202,23 @@ class UnitServer(Server):
                 self._send_arena(peer)
 
     def _pin_for_writer(self, peer: Peer, request: m.Allocate) -> list[int] | None:
-        """Returns a list with the new extent's address, or None if the unit is full."""
+        """Returns the addresses of the first few extents, or None if the unit is full."""
         self._frames.unpin_sent()  # which may make room
+        allocations = []
+        # Cold pages and spilling take long, and other clients are waiting. The writer asks again for the rest.
+        stop_at = time.monotonic() + _ALLOCATING_SECONDS
         with self._lock:
-            allocation = self._extents.allocate(request.extent_key, request.size, request.limit)
-            if allocation is None:
-                return None
-            self._extents.lend(allocation)
-        self._being_written[peer] = allocation
-        self._pins[peer].append(allocation)
-        return [allocation.start]
+            for extent_key, size in request.sizes.items():
+                allocation = self._extents.allocate(extent_key, size, request.limit)
+                if allocation is None:
+                    break
+                self._extents.lend(allocation)
+                allocations.append(allocation)
+                if time.monotonic() > stop_at:
+                    break
+        self._being_written[peer] = allocations
+        self._pins[peer] += allocations
+        return [allocation.start for allocation in allocations] or None
 
     def _pin_for_reader(self, peer: Peer, request: m.Pin) -> list[int] | None:
         """Returns each extent's address, or None if one is gone or spilled. The client then asks for frames."""
@@ -225,8 +233,8 @@ class UnitServer(Server):
 
     def _unpin_all_of(self, peer: Peer) -> None:
         with self._lock:
-            if peer in self._being_written:
-                self._extents.finish(self._being_written.pop(peer))
+            for allocation in self._being_written.pop(peer, ()):
+                self._extents.finish(allocation)
             self._extents.unpin(self._pins.pop(peer, ()))
 
     def _send_arena(self, peer: Peer) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from transfer_queue.controller.state.tables import SlotTable
+from transfer_queue.controller.state.tally import Tally, tally
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import KIND, SHAPE, Bools, Ints
 from transfer_queue.protocol.messages import Cells
@@ -45,11 +46,13 @@ class CellColumn:
         positions = cells[:, KIND].nonzero()[0]
         return c.pack_sparse(cells[positions], positions, len(slots), self.varying)
 
-    def store(self, slots: Ints | slice, cells: Ints) -> None:
+    def store(self, slots: Ints | slice, cells: Ints, known_tally: Tally | None = None) -> None:
         """The slots must be empty."""
+        if not len(cells):
+            return
         self.cells.widen(cells.shape[1])
         self.cells[slots] = c.widen(cells, self.cells.width)
-        self._account(cells, 1)
+        self._account(len(cells), known_tally or tally(cells), 1)
 
     def erase(self, slots: Ints) -> Ints:
         """Returns the cells that the slots had."""
@@ -58,7 +61,7 @@ class CellColumn:
             cells = cells[cells[:, KIND] != c.ABSENT]
         if len(cells):
             self.cells.erase(slots)
-            self._account(cells, -1)
+            self._account(len(cells), tally(cells), -1)
         return cells
 
     @property
@@ -70,13 +73,12 @@ class CellColumn:
                 bits |= 1 << axis
         return bits
 
-    def _account(self, cells: Ints, sign: int) -> None:
-        self.count += sign * len(cells)
-        self.nbytes += sign * c.weight(cells)
-        for axis in range(cells.shape[1] - SHAPE):
+    def _account(self, count: int, totals: Tally, sign: int) -> None:
+        self.count += sign * count
+        self.nbytes += sign * totals.nbytes
+        for axis, (total, squares) in enumerate(totals.moments):
             if axis == len(self._moments):
                 self._moments.append([0, 0])
-            total, squares = _sums(cells[:, SHAPE + axis])
             self._moments[axis][0] += sign * total
             self._moments[axis][1] += sign * squares
 
@@ -87,12 +89,3 @@ class CellColumn:
         assert self.nbytes == c.weight(cells)
         differs = (cells[:, SHAPE:] != cells[0, SHAPE:]).any(axis=0)
         assert self.varying == sum(1 << axis for axis in differs.nonzero()[0].tolist())
-
-
-def _sums(lengths: Ints) -> tuple[int, int]:
-    """The sum of the lengths and the sum of their squares, exactly."""
-    # Python's ints can't overflow, and for one cell they are also quicker than numpy.
-    if len(lengths) > 1 and len(lengths) * int(lengths.max()) ** 2 < 1 << 63:
-        return int(lengths.sum()), int(lengths.dot(lengths))
-    exact = lengths.tolist()
-    return sum(exact), sum(length * length for length in exact)

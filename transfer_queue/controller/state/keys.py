@@ -28,21 +28,25 @@ class KeyIndex:
     def add(self, keys: Sequence[str | None], ids: Iterable[int]) -> None:
         if len(self._shards) == 1 and self.count + len(keys) > slices.ARRAY_ROWS // 4:
             self._divide()
+        added = []
         for shard, key, row_id in zip(self._shards_of(keys), keys, ids):
             if key is None:
                 continue
             if key not in shard:
-                self.count += 1
-                self.characters += len(key)
+                added.append(key)
             shard[key] = row_id
+        self.count += len(added)
+        self.characters += sum(map(len, added))
 
     def remove(self, keys: Sequence[str | None], ids: Iterable[int]) -> None:
         """A key that has since been given to another row stays."""
+        removed = []
         for shard, key, row_id in zip(self._shards_of(keys), keys, ids):
             if key is not None and shard.get(key) == row_id:
                 del shard[key]
-                self.count -= 1
-                self.characters -= len(key)
+                removed.append(key)
+        self.count -= len(removed)
+        self.characters -= sum(map(len, removed))
 
     def shrink(self) -> slices.Work[None]:
         """A dict gives its memory back only when it is copied."""

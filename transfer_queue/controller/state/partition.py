@@ -19,6 +19,7 @@ from transfer_queue.controller.state.change_log import ChangeLog
 from transfer_queue.controller.state.column import CellColumn
 from transfer_queue.controller.state.keys import KeyIndex
 from transfer_queue.controller.state.labels import NO_KEY, NO_TAG, Labels, key_memory
+from transfer_queue.controller.state.tally import Tally
 from transfer_queue.controller.state.task import LEASED, TAKEN, Task
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import ADDRESS, NOTHING, Bools, Ints
@@ -230,7 +231,7 @@ class Partition:
         self.next_ordinal += count
         return np.arange(first, end)
 
-    def write(self, field: str, slots: Ints | slice, cells: Ints) -> Ints:
+    def write(self, field: str, slots: Ints | slice, cells: Ints, known_tally: Tally | None = None) -> Ints:
         """Returns the cells replaced. A slice is for rows that have just been added, and so have none."""
         if field not in self.columns:
             self.columns[field] = CellColumn()
@@ -238,7 +239,7 @@ class Partition:
         replaced = cells[:0]
         if column.count and not isinstance(slots, slice):
             replaced = column.erase(slots)
-        column.store(slots, cells)
+        column.store(slots, cells, known_tally)
         return replaced
 
     def note_fields(self, slots: Ints | slice) -> None:

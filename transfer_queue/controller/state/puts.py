@@ -9,10 +9,11 @@ import numpy as np
 
 from transfer_queue.controller.state.labels import encode_tags, key_memory, large_tag_bytes
 from transfer_queue.controller.state.partition import ROW_OVERHEAD, Partition
+from transfer_queue.controller.state.tally import Tally, tally
 from transfer_queue.errors import InvalidRequest, StorageKeyNotFoundError, some
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
-from transfer_queue.protocol.cells import ADDRESS, KIND, SIZE, Bools, Ints
+from transfer_queue.protocol.cells import KIND, Bools, Ints
 from transfer_queue.protocol.limits import EXTENT_BITS
 
 _NEW_PARTITION = Partition("")
@@ -21,6 +22,7 @@ _NEW_PARTITION = Partition("")
 class NewCells(NamedTuple):
     positions: Ints | None  # which of the put's rows get the field; None if all do
     cells: Ints
+    tally: Tally
 
 
 @dataclass(slots=True)
@@ -45,7 +47,7 @@ class PreparedPut:
 
     def nbytes(self) -> int:
         """Its data: its fields, and its large tags."""
-        return self.large_tag_bytes + sum(c.weight(column.cells) for column in self.columns.values())
+        return self.large_tag_bytes + sum(column.tally.nbytes for column in self.columns.values())
 
     def memory(self) -> int:
         """At most about this much is added to the controller's memory."""
@@ -161,6 +163,8 @@ def _new_keys(put: m.Put, exists: Bools) -> list[str | None] | None:
         spread = np.empty(put.count, object)  # None for a row that has no key
         spread[np.frombuffer(put.has_key, np.uint8) != 0] = keys
         keys = spread.tolist()
+    if not np.count_nonzero(exists):
+        return list(keys)
     return [key for key, row_exists in zip(keys, exists.tolist()) if not row_exists]
 
 
@@ -185,10 +189,10 @@ def _present_cells(cells_by_field: dict[str, Ints]) -> dict[str, NewCells]:
     for field, cells in cells_by_field.items():
         present = np.count_nonzero(cells[:, KIND])
         if present == len(cells):
-            columns[field] = NewCells(None, cells.copy())  # applying the put changes the addresses
+            columns[field] = NewCells(None, cells.copy(), tally(cells))  # applying the put changes the addresses
         elif present:
             positions = cells[:, KIND].nonzero()[0]
-            columns[field] = NewCells(positions, cells[positions])
+            columns[field] = NewCells(positions, cells[positions], tally(cells[positions]))
     return columns
 
 
@@ -203,19 +207,11 @@ def _rows_that_get_a_field(columns: dict[str, NewCells], rows: int) -> Bools | N
 
 
 def _bytes_referred(columns: dict[str, NewCells], extent_count: int) -> dict[int, int]:
-    matrices = [column.cells for column in columns.values()]
-    for cells in matrices:
+    for column in columns.values():
         # First that no number is absurd, since adding up a cell's extents takes time in proportion to its size.
-        if not _within_bounds(cells, extent_count << EXTENT_BITS):
+        if column.tally.least < 0 or column.tally.farthest > extent_count << EXTENT_BITS:
             raise InvalidRequest("a cell lies outside the put's extents")
-    referred = c.bytes_by_extent(matrices)
+    referred = c.bytes_by_extent([column.cells for column in columns.values()])
     if max(referred, default=-1) >= extent_count:
         raise InvalidRequest("a cell lies outside the put's extents")
     return referred
-
-
-def _within_bounds(cells: Ints, total_bytes: int) -> bool:
-    if len(cells) == 1:  # numpy's fixed costs would be much of a one-row put
-        cell = cells[0].tolist()
-        return bool(min(cell) >= 0 and max(cell[ADDRESS], cell[SIZE]) <= total_bytes)
-    return bool(cells.min() >= 0 and max(cells[:, ADDRESS].max(), cells[:, SIZE].max()) <= total_bytes)

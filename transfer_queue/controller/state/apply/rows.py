@@ -86,12 +86,12 @@ def _write_cells(
     if not put.columns:
         return []
     replaced = []
-    for field, (positions, cells) in put.columns.items():
+    for field, (positions, cells, tally) in put.columns.items():
         cells[:, ADDRESS] += first_address
         slots = all_slots
         if positions is not None:
             slots = put.slots[positions]
-        replaced.append(partition.write(field, slots, cells))
+        replaced.append(partition.write(field, slots, cells, tally))
         state.announced.add(topics.field_written(partition.name, field))
 
     lost_before = partition.lost_rows

@@ -11,6 +11,7 @@ from transfer_queue.protocol.limits import MAX_BATCH_SIZE, MAX_COUNT, MAX_NAME_L
 from transfer_queue.protocol.values import is_text
 
 _SHOWN_CHARACTERS = 40
+_FEW_NAMES = 4
 
 
 def as_name(value: Any, what: str) -> str:
@@ -33,7 +34,17 @@ def as_names(values: Any, what: str) -> list[str]:
         return [as_name(values, what)]
     if not isinstance(values, Iterable):
         raise WrongType(f"expected a list of {what}s, not {values!r:.80}")
-    return [as_name(value, what) for value in values]
+    names = list(values)
+    if len(names) > _FEW_NAMES and _are_ordinary_names(names):
+        return names
+    return [as_name(name, what) for name in names]
+
+
+def _are_ordinary_names(names: list[Any]) -> bool:
+    """Settles the usual case several times faster than a check of each name would."""
+    if set(map(type, names)) != {str}:
+        return False
+    return max(map(len, names)) <= MAX_NAME_LENGTH and all(map(str.isascii, names))
 
 
 def as_fields(fields: Any) -> list[str]:

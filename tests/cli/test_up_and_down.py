@@ -254,12 +254,12 @@ def head(testnet, monkeypatch):
     return local.current_address()
 
 
-def test_units_end_with_the_controllers_node_and_down_ends_those_that_are_stuck(testnet, head):
+def test_with_no_standby_units_end_with_the_controllers_node_and_down_ends_those_that_are_stuck(testnet, head):
     b, on_b = testnet[1]
     assert "not a node of the Ray cluster" in error("status", "--address", head, code=3, prefix=on_b)
 
     node = start_node(b, on_b, f"--address={head}")
-    tqctl("up", "--units", 4, "--address", head, prefix=on_b)
+    tqctl("up", "--units", 4, "--address", head, "controller.standby=false", prefix=on_b)
     free, stuck = [psutil.Process(unit["pid"]) for unit in result("status")["units"] if unit["host"] != b]
     stuck.suspend()
     lose(node)

@@ -18,6 +18,7 @@ BUFFER_BITS = 44
 
 # Each range counts as this many more bytes, so that a request for many tiny ranges is still one that a unit accepts.
 _RANGE_COST = 160
+_LARGEST_FOR_ONE_THREAD = 4 * EXTENT_BYTES
 
 
 class Ranges(NamedTuple):
@@ -80,8 +81,11 @@ def plan_ranges(addresses: Ints, sizes: Ints, places: Ints) -> tuple[list[int], 
     )
 
 
-def split_into_requests(ranges: Ranges, unit_of_extent: Ints) -> list[Ranges]:
-    """Splits the ranges into requests that each go to one unit, and ask for at most two extents' worth of bytes."""
+def split_into_requests(ranges: Ranges, unit_of_extent: Ints, for_one_thread: bool = False) -> list[Ranges]:
+    """Splits the ranges into requests that each go to one unit, and ask for at most two extents' worth of bytes.
+
+    One thread that copies from shared memory does best with few requests, so those may be larger.
+    """
     units = unit_of_extent[ranges.extent]
     if not c.uniform(unit_of_extent):
         order = units.argsort(kind="stable")
@@ -90,11 +94,21 @@ def split_into_requests(ranges: Ranges, unit_of_extent: Ints) -> list[Ranges]:
     costs = ranges.size + _RANGE_COST
     if costs.sum() <= FRAME_BYTES:
         edges = c.runs(units)
+    elif for_one_thread:
+        portions = costs.cumsum() // _LARGEST_FOR_ONE_THREAD
+        edges = c.edges((units[1:] != units[:-1]) | (portions[1:] != portions[:-1]))
     else:
         edges = _edges_of_large_requests(ranges.extent, units, costs)
     requests = [ranges.select(slice(first, end)) for first, end in itertools.pairwise(edges.tolist())]
     # Consecutive extents are on different units, so in address order the threads work on the units side by side.
     return sorted(requests, key=lambda request: request.extent[0])
+
+
+def split_for_frames(request: Ranges) -> list[Ranges]:
+    """A request that was meant for shared memory may be more than a unit will send at once."""
+    if int(request.size.sum()) + _RANGE_COST * len(request.size) <= 2 * EXTENT_BYTES:
+        return [request]
+    return split_into_requests(request, np.zeros(request.extent[-1] + 1, np.int64))
 
 
 def _edges_of_large_requests(extents: Ints, units: Ints, costs: Ints) -> Ints:

@@ -20,13 +20,12 @@ from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.cells import Ints
 from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.limits import EXTENT_BITS, EXTENT_BYTES, FRAME_BYTES, INLINE_BYTES, MAX_FIELDS
-from transfer_queue.runtime.buffers import Buffer
+from transfer_queue.runtime.buffers import LARGE, Buffer
 from transfer_queue.runtime.workers import CORES, run_each
 
 _COPY_THREADS = min(CORES, 12)
 # These mostly wait, each with one extent in flight. So even a host with few cores has several.
 _NETWORK_THREADS = max(4, _COPY_THREADS)
-_HAS_FEW_CORES = _COPY_THREADS < _NETWORK_THREADS
 
 
 class ExtentMissing(Exception):
@@ -64,8 +63,8 @@ def read_ranges(
         return
     extent_ids, ranges = plan_ranges(addresses, sizes, places)
     stored = [extents[extent_id] for extent_id in extent_ids]
-    sources = [_choose_source(session, extent) for extent in stored]
-    if may_use_spares and not all(map(session.is_near, sources)):
+    sources = _choose_sources(session, stored)
+    if may_use_spares and not _are_near(session, sources):
         wanted_bytes = np.bincount(ranges.extent, ranges.size).astype(np.int64).tolist()
         sources = bring_near(session, stored, wanted_bytes, sources, deadline)
     if may_map and max(map(len, buffers)) >= SMALLEST_MAPPED_FIELD:
@@ -145,11 +144,17 @@ def _copy_ranges(
     if len(ranges.size) == 1:
         read_request(ranges)
         return
-    requests = split_into_requests(ranges, np.array([unit.unit_id for unit in sources]))
-    threads = thread_count(session, sources)
-    if _HAS_FEW_CORES and _uses_shared_memory(session, sources) and ranges.size.sum() < FRAME_BYTES:
-        threads = 1  # So small a copy is not worth waking another thread for.
-    run_each(read_request, requests, threads)
+    unit_ids = np.array([unit.unit_id for unit in sources])
+    if _uses_shared_memory(session, sources) and not _is_worth_threads(ranges.size):
+        run_each(read_request, split_into_requests(ranges, unit_ids, for_one_thread=True), 1)
+    else:
+        run_each(read_request, split_into_requests(ranges, unit_ids), thread_count(session, sources))
+
+
+def _is_worth_threads(sizes: Ints) -> bool:
+    """Only the copy of a large range lets go of the GIL. Threads that copied small ones would just slow each other."""
+    in_large_ranges = int(sizes[sizes >= LARGE].sum())
+    return in_large_ranges >= FRAME_BYTES and 2 * in_large_ranges > int(sizes.sum())
 
 
 def read_cells(
@@ -160,7 +165,7 @@ def read_cells(
     A small row on one unit comes back inside the unit's reply, with no planning and no pin.
     """
     buffers = [buffer for buffer, _ in wanted]
-    sources = [_choose_source(session, extent) for extent in extents.values()]
+    sources = [_choose_source(session, extent.units) for extent in extents.values()]
     is_on_one_unit = bool(sources) and sources.count(sources[0]) == len(sources)
     if is_on_one_unit:
         inline = _inline_ranges(wanted, extents)
@@ -192,13 +197,24 @@ def _inline_ranges(
 
 
 def _uses_shared_memory(session: Session, units: Sequence[m.UnitEntry]) -> bool:
-    return session.settings.transport == "auto" and all(map(session.is_near, units))
+    return session.settings.transport == "auto" and _are_near(session, units)
 
 
-def _choose_source(session: Session, extent: m.StoredExtent) -> m.UnitEntry:
+def _are_near(session: Session, units: Sequence[m.UnitEntry]) -> bool:
+    distinct = {unit.unit_id: unit for unit in units}
+    return all(map(session.is_near, distinct.values()))
+
+
+def _choose_sources(session: Session, extents: Sequence[m.StoredExtent]) -> list[m.UnitEntry]:
+    """A get may have thousands of extents, but they have only a few sets of holders."""
+    by_holders = {holders: _choose_source(session, holders) for holders in {extent.units for extent in extents}}
+    return [by_holders[extent.units] for extent in extents]
+
+
+def _choose_source(session: Session, unit_ids: tuple[int, ...]) -> m.UnitEntry:
     """Of the units that have a copy, this prefers one that is alive, and then one on this host."""
     roster = session.roster
-    holders = [roster[unit_id] for unit_id in extent.units if unit_id in roster]
+    holders = [roster[unit_id] for unit_id in unit_ids if unit_id in roster]
     if not holders:
         raise ExtentMissing
     if len(holders) == 1:

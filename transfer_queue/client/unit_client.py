@@ -18,7 +18,7 @@ import numpy as np
 
 from transfer_queue.client.answers import read_unit_answer
 from transfer_queue.client.local_arena import LocalArena, NewExtent
-from transfer_queue.client.ranges import Ranges, scatter
+from transfer_queue.client.ranges import Ranges, scatter, split_for_frames
 from transfer_queue.client.unit_frames import as_frames, exchange, read_frames
 from transfer_queue.net.copy_streams import dial_for_copies
 from transfer_queue.net.dealers import Dealer, open_dealer
@@ -119,7 +119,12 @@ class UnitClient:
             if self._while_pinned(arena, m.Pin(extent_keys), copy_out, check):
                 return True
             # An extent is not in memory. The unit can still send it, if it has only been spilled to disk.
-        return self._over_tcp(self._dealers, functools.partial(read_frames, extent_keys, ranges, buffers), check)
+        for request in split_for_frames(ranges):
+            used, request = request.renumbered()
+            read = functools.partial(read_frames, [extent_keys[index] for index in used], request, buffers)
+            if not self._over_tcp(self._dealers, read, check):
+                return False
+        return True
 
     def lend(self, extent_keys: list[int], use: Callable[[LocalArena, list[int]], None], check: Check) -> bool:
         """Pins the extents, and calls `use` with the arena and their offsets in it, so that it can lock their pages.

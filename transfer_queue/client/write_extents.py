@@ -69,6 +69,8 @@ def write_extents(
     for its_parts, size in _split_into_extents(parts):
         extent_key = session.new_extent_key()
         contents[extent_key] = NewExtent(extent_key, size, its_parts)
+    if not contents:
+        return
     extents = [m.StoredExtent(extent.extent_key, extent.size, units=()) for extent in contents.values()]
     staging.extents = staging.extents + extents  # This is a new list, since the lifeline's thread may be reading it.
 

@@ -19,7 +19,7 @@ from transfer_queue.codec.arrays import array_bytes, array_code, build_array, nu
 from transfer_queue.errors import FieldError
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
-from transfer_queue.protocol.values import encode, is_plain, type_name
+from transfer_queue.protocol.values import are_plain, encode, is_plain, type_name
 from transfer_queue.runtime.buffers import Buffer, allocate, copy_ranges, join_into
 from transfer_queue.runtime.recycling import keep_heap_warm
 
@@ -90,14 +90,16 @@ class Column:
         bytes_per_step = math.prod(shape[:axis]) * math.prod(shape[axis + 1 :]) * c.TYPES[code].itemsize
         cell = [0, 0, c.make_kind(code, len(shape), axis), *shape]
         if len(lengths) == 1:  # for one row, plain Python is quicker than numpy
-            length = int(lengths[0])
+            length = lengths.item()
             cell[SHAPE + axis] = length
             cell[SIZE] = length * bytes_per_step
             return cls(np.array([cell], np.int64), parts)
-        cells = np.array([cell], np.int64).repeat(len(lengths), axis=0)
+        sizes = lengths * bytes_per_step
+        cells = np.empty((len(lengths), len(cell)), np.int64)
+        cells[:] = cell
         cells[:, SHAPE + axis] = lengths
-        cells[:, SIZE] = lengths * bytes_per_step
-        cells[:, ADDRESS] = c.starts(cells[:, SIZE])
+        cells[:, SIZE] = sizes
+        np.add.accumulate(sizes[:-1], out=cells[1:, ADDRESS])
         return cls(cells, parts)
 
     @classmethod
@@ -108,7 +110,7 @@ class Column:
             lengths = np.fromiter(map(len, values), np.int64, len(values))
             if lengths.max() < _STR_32_FROM:
                 return cls._of_ascii_texts(values, lengths)
-        if all(map(is_plain, values)):
+        if are_plain(values):
             return cls._of_plain_values(values)
         return cls.concat([cls._of_one_value(value) for value in values])
 

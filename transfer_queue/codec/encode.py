@@ -241,15 +241,15 @@ def _jagged_bytes(rows: JaggedRows) -> list[Buffer]:
     data = raw_bytes(rows.values)
     if not len(rows.lengths):
         return []
-    if len(rows.lengths) == 1 and rows.lengths[0] == shape[axis]:
+    if len(rows.lengths) == 1 and rows.lengths.item() == shape[axis]:
         return [data]
 
     # The values are a grid of bytes with `lines` lines. Each step along the ragged axis is `step` bytes of a line.
     lines = math.prod(shape[:axis])
     step = math.prod(shape[axis + 1 :]) * rows.values.itemsize
     if rows.adjacent and lines == 1:
-        start = int(rows.starts[0])
-        end = int(rows.starts[-1] + rows.lengths[-1])
+        start = rows.starts.item(0)
+        end = rows.starts.item(-1) + rows.lengths.item(-1)
         return [data[start * step : end * step]]
     if not isinstance(data, memoryview):  # it is on an accelerator
         return [raw_bytes(row) for row in rows.unbind()]

@@ -172,6 +172,6 @@ def stack_values(stack: NonTensorStack) -> list[Any]:
     """The same as `stack.tolist()`, but quicker for a stack of one axis."""
     if type(stack) is not DeferredStack and len(stack.batch_size) == 1:
         members = stack.tensordicts
-        if all(type(member) is NonTensorData for member in members):
+        if set(map(type, members)) == {NonTensorData}:
             return [member._non_tensordict["data"] for member in members]
     return stack.tolist()  # type: ignore[no-any-return]

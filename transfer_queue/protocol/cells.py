@@ -159,7 +159,7 @@ def weight(cells: Ints) -> int:
 
 def uniform(values: NDArray[Any]) -> bool:
     """Whether all lines are equal."""
-    return len(values) < 2 or bool((values == values[0]).all())
+    return len(values) < 2 or not np.count_nonzero(values != values[0])
 
 
 def pack(cells: Ints, varying: int = 0) -> Cells:
@@ -267,7 +267,9 @@ def edges(breaks: Bools) -> Ints:
 
     `breaks[i]` says whether a new run starts after item `i`. For four items, [False, True, False] gives [0, 2, 4].
     """
-    marks = np.ones(len(breaks) + 2, bool)
+    marks = np.empty(len(breaks) + 2, bool)
+    marks[0] = True
+    marks[-1] = True
     marks[1:-1] = breaks
     return marks.nonzero()[0]
 

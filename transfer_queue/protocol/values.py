@@ -4,7 +4,9 @@ A plain value is sent and stored as msgpack. Any other is pickled: by `protocol.
 in a field.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -17,6 +19,9 @@ _ALWAYS_PLAIN = frozenset({type(None), bool, float})
 _MAX_PLAIN_LENGTH = 1 << 29  # msgpack counts bytes in 32 bits
 _MIN_PLAIN_INT = -(1 << 63)
 _MAX_PLAIN_INT = (1 << 64) - 1
+_FEW_VALUES = 8
+# That is enough for chat messages. At every level, a list that contains itself would make the flat list longer.
+_LEVELS_FLATTENED = 2
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,23 @@ def _is_plain_container(value: Any, item_depth: int) -> bool:
                 return False
         return True
     return type(value) is list and all(is_plain(item, item_depth) for item in value)
+
+
+def are_plain(values: Sequence[Any], depth: int = 0) -> bool:
+    """Whether `is_plain` holds for them all. A column's values are usually alike, and are then checked together."""
+    if len(values) > _FEW_VALUES:
+        kinds = set(map(type, values))
+        if kinds == {str} and all(map(str.isascii, values)):
+            return max(map(len, values)) < _MAX_PLAIN_LENGTH
+        if kinds == {int}:
+            return is_plain(min(values)) and is_plain(max(values))
+        if kinds == {list} and depth < _LEVELS_FLATTENED:
+            return are_plain(list(chain.from_iterable(values)), depth + 1)
+        if kinds == {dict} and depth < _LEVELS_FLATTENED:
+            names = list(chain.from_iterable(values))
+            items = list(chain.from_iterable(map(dict.values, values)))
+            return are_plain(names, MAX_DEPTH) and are_plain(items, depth + 1)
+    return all(map(is_plain, values, repeat(depth)))
 
 
 def is_text(value: str) -> bool:

@@ -156,6 +156,9 @@ class Timer:
         self.all_seconds += waits
         print_line(name, f"{statistics.median(took) * 1e3:,.1f}", waits)
 
+    def close(self) -> None:
+        self._pipe.send(False)
+
     def _beside(self, action: Callable[[], object], seconds: float, afterwards: float = 0) -> tuple[Any, Any]:
         self._pipe.send(True)
         end = time.monotonic() + seconds
@@ -218,6 +221,7 @@ def run(bench: Bench, only: list[str], seconds: float) -> None:
             bench.client.clear_partition(PARTITION)
             bench.fill()
         timer.measure(operation.name, operation.action, 0, afterwards=seconds)  # The slots are compacted afterwards.
+    timer.close()
     print_line("all", "", timer.all_seconds)
     print(f"the controller's memory: {when_full >> 20:,} MiB; with its children, at most {memory.most >> 20:,} MiB")
     if restart_seconds is not None:

@@ -61,6 +61,8 @@ def describe(state: State, partition: Partition) -> r.PartitionStatus:
     state.await_sweep()
     state.read_aside(partition.size > slices.ROWS_AT_ONCE)
     policy = state.policy(partition.name)
+    # The tasks come first. Each may raise `NotYet`, and all that was done before it is then done again.
+    tasks = {name: _describe_task(partition, task) for name, task in partition.tasks.items()}
     tags, tags_sampled = _tag_counts(partition)
     return r.PartitionStatus(
         partition=partition.name,
@@ -72,7 +74,7 @@ def describe(state: State, partition: Partition) -> r.PartitionStatus:
         max_bytes=policy.max_bytes,
         clear_when_consumed_by=policy.clear_when_consumed_by,
         fields={name: _describe_field(column) for name, column in partition.columns.items()},
-        tasks={name: _describe_task(partition, task) for name, task in partition.tasks.items()},
+        tasks=tasks,
         tags=tags,
         tags_sampled=tags_sampled,
         units=_bytes_by_unit(state, partition),

@@ -181,6 +181,14 @@ def test_a_field_is_mapped_across_extents_units_and_puts_and_whatever_does_not_f
     assert mapped_share(get(metas[0].select_samples(list(range(40, -1, -1))))) == 0
 
 
+def test_tensors_inside_objects_are_mapped_too(client):
+    images = [{"pixels": torch.rand(3, 99, 101 + row), "name": "x" * row} for row in range(12)]
+    rows = client.get_data(client.put({"image": images}, partition_id="p"))["image"]
+    for row, image in zip(rows, images, strict=True):
+        assert torch.equal(row["pixels"], image["pixels"])
+        assert mapped_share(row["pixels"]) == 1
+
+
 def test_ten_times_the_budget_in_results_blocks_no_put_and_returns_when_they_are_dropped(start_store):
     store = start_store(memory_per_host="32MiB", keep_warm=0)
     results = []

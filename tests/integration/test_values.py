@@ -725,3 +725,9 @@ def test_many_strings_of_every_header_size_come_back_in_any_order(client):
     for column in (texts, [*texts, "y" * 65_536], [*texts, "é"], ["same"] * 20):
         meta = client.put({"text": column}, partition_id="p")
         assert client.get_data(meta[::-1]).get("text").tolist() == column[::-1]
+
+
+@pytest.mark.parametrize("last", ["c" * 65536, "é" * 65536, "short"], ids=["ascii", "not ascii", "short"])
+def test_long_strings_and_bytes_keep_their_values_and_types(wired, last):
+    values = ["a\0" * (3 << 20), b"b" * 65536, last]
+    assert list(wired.get_data(wired.put({"text": values}, partition_id="p"))["text"]) == values

@@ -20,7 +20,7 @@ from transfer_queue.errors import FieldError
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
 from transfer_queue.protocol.values import are_plain, encode, is_plain, type_name
-from transfer_queue.runtime.buffers import Buffer, allocate, copy_ranges, join_into
+from transfer_queue.runtime.buffers import Buffer, allocate, copy_ranges, join_into, view_of_ascii
 from transfer_queue.runtime.recycling import keep_heap_warm
 
 _decode = msgspec.msgpack.Decoder().decode
@@ -31,8 +31,10 @@ _JOIN_UP_TO_BYTES = 32 * 1024
 _DECODE_TOGETHER_BELOW_BYTES = 4096
 _FEW_TEXTS = 16
 
-# From msgpack's specification: the byte that starts an array with a 32-bit length, and the lengths at which a
-# string's header grows.
+# From msgpack's specification: the headers that have a 32-bit length, and the lengths at which a string's header grows.
+_HEADER_32 = struct.Struct(">BI")
+_BIN_32 = 0xC6
+_STR_32 = 0xDB
 _ARRAY_32 = 0xDD
 _STR_8_FROM = 32
 _STR_16_FROM = 256
@@ -125,6 +127,8 @@ class Column:
 
     @classmethod
     def _of_plain_values(cls, values: Sequence[Any]) -> "Column":
+        if len(values) and all(map(_is_long_text_or_bytes, values)):
+            return cls._of_long_texts_or_bytes(values)
         encoded = list(map(encode, values))
         if len(encoded) == 1:  # for one row, plain Python is quicker than numpy
             cells = np.array([[0, len(encoded[0]), c.MSGPACK]], np.int64)
@@ -133,6 +137,17 @@ class Column:
         if sizes.sum() > len(sizes) * _JOIN_UP_TO_BYTES:
             return cls._of_msgpack(sizes, [memoryview(cell) for cell in encoded])
         return cls._of_msgpack(sizes, [memoryview(b"".join(encoded))])
+
+    @classmethod
+    def _of_long_texts_or_bytes(cls, values: Sequence[str | bytes]) -> "Column":
+        """In msgpack such a value is a header and then its own bytes, which therefore need no copy."""
+        parts: list[Buffer] = []
+        for value in values:
+            if isinstance(value, str):
+                parts += memoryview(_HEADER_32.pack(_STR_32, len(value))), view_of_ascii(value)
+            else:
+                parts += memoryview(_HEADER_32.pack(_BIN_32, len(value))), memoryview(value)
+        return cls._of_msgpack(np.fromiter(map(len, values), np.int64) + _HEADER_32.size, parts)
 
     @classmethod
     def _of_msgpack(cls, sizes: Ints, parts: list[Buffer]) -> "Column":
@@ -265,7 +280,7 @@ class Column:
         all_plain = (self.cells[:, KIND] == c.MSGPACK).all()
         if all_plain and len(data) < _DECODE_TOGETHER_BELOW_BYTES * len(self):
             # The cells lie end to end, so a header in front makes them one msgpack array.
-            header = struct.pack(">BI", _ARRAY_32, len(self))
+            header = _HEADER_32.pack(_ARRAY_32, len(self))
             return _decode(header + data)  # type: ignore[no-any-return]
 
         build = tensor or build_array
@@ -290,6 +305,11 @@ def _are_many_ascii_texts(values: Sequence[Any]) -> bool:
     if len(values) <= _FEW_TEXTS:
         return False
     return set(map(type, values)) == {str} and all(map(str.isascii, values))
+
+
+def _is_long_text_or_bytes(value: Any) -> bool:
+    has_own_bytes = type(value) is bytes or (type(value) is str and value.isascii())
+    return has_own_bytes and len(value) >= _STR_32_FROM
 
 
 def _load_object(cell_bytes: memoryview, code: int, allow_pickle: bool) -> Any:

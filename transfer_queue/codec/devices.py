@@ -4,12 +4,11 @@ import contextlib
 import copy
 from typing import Any
 
-import numpy as np
 import torch
 
 from transfer_queue.codec.streams import StreamScope, has_streams
 from transfer_queue.errors import FieldError, InvalidRequest
-from transfer_queue.runtime.buffers import Buffer
+from transfer_queue.runtime.buffers import Buffer, view_at
 
 
 class OnDevice:
@@ -58,19 +57,6 @@ def _current_stream_scope(device: torch.device) -> contextlib.AbstractContextMan
     return StreamScope(accelerator, accelerator.current_stream(device))
 
 
-class _Exposed:
-    """Lends a tensor's memory to numpy. `Tensor.numpy` would forbid resizing the caller's storage ever after."""
-
-    def __init__(self, tensor: torch.Tensor, size: int) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (tensor.data_ptr(), False),
-        }
-
-
 def raw_bytes(tensor: torch.Tensor) -> Buffer:
     """A dense tensor's values in row-major order, copied only if they don't lie that way."""
     check_storage(tensor)
@@ -82,7 +68,8 @@ def raw_bytes(tensor: torch.Tensor) -> Buffer:
     if tensor.is_meta or not tensor.data_ptr():
         raise FieldError(f"a {type(tensor).__name__} on {tensor.device} has no values of its own to store")
     if tensor.is_cpu:
-        return np.asarray(_Exposed(tensor, size)).data
+        # `Tensor.numpy` would forbid resizing the caller's storage ever after.
+        return view_at(tensor.data_ptr(), size, owner=tensor)
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))
     return OnDevice(flat.view(torch.uint8))
 

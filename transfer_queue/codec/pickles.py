@@ -7,6 +7,7 @@ A cell holds these, in order:
 3. The first section, which is the pickle.
 4. A section for each large buffer in the object, such as an array. These are written without a copy. Each is aligned,
    so that the loaded object can use it where it lies.
+5. If there are such sections, padding. The next cell is then aligned too, so that a get can map them all.
 """
 
 import io
@@ -63,6 +64,8 @@ def dump(value: Any) -> list[memoryview]:
         padding = -size % ALIGNMENT
         parts += [memoryview(bytes(padding)), buffer]
         size += padding + len(buffer)
+    if large_buffers:
+        parts.append(memoryview(bytes(-size % ALIGNMENT)))
     return parts
 
 

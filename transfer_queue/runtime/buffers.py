@@ -1,5 +1,6 @@
 """Copies bytes between buffers, in the host's memory or on a device, by the quickest way for their size."""
 
+import ctypes
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -16,6 +17,10 @@ LARGE = 128 << 10
 _MANY_RANGES = 32
 _SMALL_RANGE_BYTES = 1024
 
+_address_of_utf8 = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyUnicode_AsUTF8AndSize", ctypes.pythonapi)
+)
+
 
 class DeviceBuffer(Protocol):
     """Bytes that the host can't address, such as a GPU's."""
@@ -27,6 +32,24 @@ class DeviceBuffer(Protocol):
 
 
 Buffer: TypeAlias = "memoryview | DeviceBuffer"
+
+
+class _Borrowed:
+    """Describes some memory to numpy. The array that numpy makes keeps this alive, and so the memory's owner."""
+
+    def __init__(self, owner: object, address: int, size: int, is_read_only: bool) -> None:
+        self._owner = owner
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, is_read_only)}
+
+
+def view_at(address: int, size: int, owner: object, is_read_only: bool = False) -> memoryview:
+    """A view of memory that belongs to `owner`, which then lives at least as long as the view."""
+    return np.asarray(_Borrowed(owner, address, size, is_read_only)).data
+
+
+def view_of_ascii(text: str) -> memoryview:
+    """The bytes of an ASCII string, where they lie. Python keeps such a string as its own UTF-8."""
+    return view_at(_address_of_utf8(text, None), len(text), text, is_read_only=True)
 
 
 def copy(target: Buffer, source: Buffer) -> None:

@@ -1,11 +1,11 @@
 """Maps files at addresses of our own choosing, which Python's `mmap` can't do."""
 
 import mmap
-from typing import Any
 
 import numpy as np
 
 from transfer_queue.runtime import libc
+from transfer_queue.runtime.buffers import view_at
 
 HUGE_PAGE = 2 << 20
 _NO_ACCESS = 0
@@ -37,18 +37,4 @@ class AddressRange:
 
     def view(self, offset: int, size: int) -> memoryview:
         """Every page of these bytes must have been mapped."""
-        return np.asarray(_Window(self, self.address + offset, size)).data
-
-
-class _Window:
-    """Describes some memory to numpy. The array that numpy makes keeps this alive, and so the memory's owner."""
-
-    def __init__(self, owner: AddressRange, address: int, size: int) -> None:
-        self._owner = owner
-        is_read_only = False
-        self.__array_interface__: dict[str, Any] = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, is_read_only),
-        }
+        return view_at(self.address + offset, size, owner=self)

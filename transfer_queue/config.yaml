@@ -25,7 +25,7 @@ controller:
   samplers: {}
   # Whether get_meta returns an empty BatchMeta instead of waiting for rows.
   polling_mode: false
-  # Seconds before the rows of a unit that is silent, or does not restart, count as lost.
+  # Seconds before the rows of a unit that is silent, or does not restart, count as lost, if they have no other copy.
   unit_lost_after: 300
   # The controller's memory for keys, tags, shapes and tasks, in bytes or such as 8GiB. By default it is 20% of its
   # host's memory.
@@ -59,7 +59,7 @@ backend:
     # How units copy to each other: tcp, or nixl for RDMA, which needs the extra tqctl[rdma].
     unit_transport: tcp
     ssd_offload:
-      # Whether a unit whose memory is full spills its oldest extents to disk.
+      # Whether a unit whose memory has reached high_water spills its oldest extents to disk.
       enabled: false
       # Where it spills them. By default it is the temporary folder.
       path: null

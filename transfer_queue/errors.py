@@ -58,7 +58,7 @@ class UnitUnavailable(TransferQueueError, ConnectionError):
 
 
 class RowsLost(TransferQueueError):
-    """The only copy of these rows was on a unit that died."""
+    """Every copy of these rows is gone, usually because their hosts died."""
 
 
 class CapacityError(TransferQueueError):

@@ -215,7 +215,7 @@ def save_checkpoint(
 ) -> None:
     """Saves the rows, tags, consumption and sampler state as they are at one instant.
 
-    The rows are always saved: `include_storage` has no effect. If rows have been lost with a unit, this raises
+    The rows are always saved: `include_storage` has no effect. If rows have been lost, this raises
     `RowsLost`, unless `skip_lost` says to save the others.
     """
     checkpoint.save(get_client().connection, checkpoint_dir, metadata, timeout, progress, skip_lost=skip_lost)

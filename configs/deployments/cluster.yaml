@@ -4,7 +4,7 @@
 
 metrics:
   enabled: true
-  port: 9464  # on the controller's host, which is where `up` runs; see configs/monitoring
+  port: 9464  # on the controller's host, which at first is where `up` runs; see configs/monitoring
 
 # To keep units off the GPU nodes, start the others with `ray start --resources '{"storage": 1}'` and set:
 # backend:

@@ -3,18 +3,19 @@ groups:
   - name: transfer_queue
     rules:
       - alert: TransferQueueDown
-        expr: up{job="transfer_queue"} == 0
+        # Of the hosts that the controller may move to, only the one that has it answers.
+        expr: max(up{job="transfer_queue"}) == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The controller at {{ $labels.instance }} does not answer
-          description: Ray restarts a controller within seconds unless its node is gone. Run `tqctl doctor`.
+          summary: The controller does not answer
+          description: A controller normally restarts, or moves to its standby, within seconds. Run `tqctl doctor`.
 
       - alert: TransferQueueRowsLost
         expr: tq_lost_rows > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} rows were lost with a unit"
+          summary: "{{ $value }} rows were lost: no copy is left"
           description: Run `tqctl why` for their keys. Clear them and put them again, or load a checkpoint.
 
       - alert: TransferQueueDegraded

@@ -99,6 +99,8 @@ def _check_duration(call: Call, faults: Sequence[Fault], last_start: float) -> I
     limit = timeout + _MARGIN
     if call.kind in ("save", "load"):
         limit = _SAVE_SECONDS
+    elif call.kind == "lease":  # `consume` has its timeout for the take, and again for the read.
+        limit += timeout
     elif any((fault.is_cut or fault.is_hosts_death) and fault.overlaps(call) for fault in faults):
         # A timeout bounds the time without progress. A call may wait for a unit across the cut, make progress on
         # another unit, and then wait for the controller.

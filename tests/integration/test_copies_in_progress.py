@@ -153,7 +153,7 @@ def test_memory_that_zmq_has_yet_to_send_is_not_reused(start_store, monkeypatch)
 
 
 def test_memory_that_a_reader_is_copying_is_not_spilled(start_store, monkeypatch, tmp_path):
-    offload = {"enabled": True, "path": str(tmp_path)}
+    offload = {"enabled": True, "path": str(tmp_path), "threshold_bytes": SIZE}
     store = start_store(num_data_storage_units=1, memory_per_host="16MiB", ssd_offload=offload)
     oldest = store.client.put(row_of(1, SIZE), partition_id="p")
     gate = gate_before_next_copy(monkeypatch)

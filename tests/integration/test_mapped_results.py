@@ -189,6 +189,29 @@ def test_tensors_inside_objects_are_mapped_too(client):
         assert mapped_share(row["pixels"]) == 1
 
 
+def test_scattered_rows_are_copied_and_so_keep_no_locks_and_leave_no_gaps(store):
+    values = noise(0, 256, 8 << 10)
+    meta = put("p", values)
+    for rows in (list(range(0, 256, 8)), random.Random(0).sample(range(256), 64)):
+        result = get(meta.select_samples(rows))
+        assert np.array_equal(result, values[rows])
+        assert mapped_share(result) == 0
+
+
+def test_results_of_clients_that_have_closed_share_their_descriptors(store):
+    meta = put("p", noise(0, 2, 128 << 10))
+    kept = []
+    counts = []
+    for _ in range(12):
+        tq.close()
+        tq.init()
+        kept.append(get(meta))
+        gc.collect()
+        counts.append(len(os.listdir("/proc/self/fd")))
+    assert mapped_share(kept[-1]) == 1
+    assert counts[-1] - counts[1] < 10
+
+
 def test_ten_times_the_budget_in_results_blocks_no_put_and_returns_when_they_are_dropped(start_store):
     store = start_store(memory_per_host="32MiB", keep_warm=0)
     results = []

@@ -47,7 +47,7 @@ class CheckpointReport:
 def save(
     folder: Folder,
     skip_lost: Annotated[
-        bool, typer.Option("--skip-lost", help="Save without the rows that were lost with a unit, instead of failing.")
+        bool, typer.Option("--skip-lost", help="Save without the rows that were lost, instead of failing.")
     ] = False,
 ) -> None:
     """Save one instant's state, while the store goes on serving.

@@ -41,7 +41,7 @@ def clear(
             metavar="TEST", help="Only rows whose tags pass: status=done, 'version<7', or JSON. Can be repeated."
         ),
     ] = None,
-    lost: Annotated[bool, typer.Option("--lost", help="Only rows that were lost with a unit.")] = False,
+    lost: Annotated[bool, typer.Option("--lost", help="Only rows that were lost.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count the rows, and remove none.")] = False,
     yes: Yes = False,
 ) -> None:

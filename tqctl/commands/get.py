@@ -131,7 +131,7 @@ def _why_nothing_is_ready(status: PartitionStatus, task: str, fields: list[str])
     if progress.set_aside:
         facts.append(f"it has set {progress.set_aside:,} aside after repeated failures")
     if status.lost:
-        facts.append(f"a failed unit has lost {status.lost:,}")
+        facts.append(f"the store has lost {status.lost:,}")
     facts += _why_rows_are_untaken(status, progress, fields)
     return f"of {printer.count(status.rows, 'row')}, {'; '.join(facts)}"
 

@@ -92,7 +92,7 @@ def _view(report: RowReport) -> printer.Parts:
         name = f"{report.key!r} ({name})"
     yield printer.text(f"{name} in {report.partition!r}, put {printer.duration(report.age)} ago", "bold")
     if report.lost:
-        yield printer.text("Its fields were lost with a unit.", "red")
+        yield printer.text("Its fields were lost.", "red")
     yield rows.block(rows.RowPreview(None, report.tag, report.fields))
     if report.tasks:
         yield printer.table(["task", "state"], report.tasks.items())

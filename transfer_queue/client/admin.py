@@ -230,7 +230,7 @@ class Admin:
         dry_run: bool = False,
         lost: bool = False,
     ) -> m.Amount:
-        """`lost` selects the rows that were lost with a unit. With no selection, removes the partition itself."""
+        """`lost` selects the rows that were lost. With no selection, removes the partition itself."""
         name = as_name(partition, "partition")
         has_selection = keys is not None or where is not None or lost
         if not has_selection and not dry_run:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from transfer_queue.net.stream import Check, Stream
 from transfer_queue.protocol import messages as m
+from transfer_queue.protocol.endpoint import Endpoint
 from transfer_queue.protocol.framing import HEADER
 from transfer_queue.protocol.limits import EXTENT_BYTES
 from transfer_queue.protocol.values import encode
@@ -53,8 +54,6 @@ class LocalArena:
         self._memory = _NOTHING
         self._idle_lock_files: list[io.FileIO] = []
         weakref.finalize(self, _close_files, self._idle_lock_files).atexit = False
-        _arenas[id(self)] = self
-        _sweeper.start()
 
     def memory(self, end: int) -> memoryview:
         """Returns the arena, mapped at least as far as this offset. Writes to it are seen by every process."""
@@ -104,6 +103,14 @@ class LocalArena:
             self.header.empty_dead_arena(self.descriptor)
 
 
+def arena_of(unit: Endpoint, stream: Stream, check: Check) -> LocalArena:
+    """A process's clients share one for each unit, since a result keeps its arena after its client has closed."""
+    name = (os.getpid(), unit.token)
+    arena = _arenas.get(name) or _arenas.setdefault(name, LocalArena(stream, check))
+    _sweeper.start()
+    return arena
+
+
 def _fill(allocation: memoryview, parts: list[Buffer]) -> None:
     if len(allocation) >= LARGE:
         # A read fault maps 16 pages, and a write fault only one. So reading first saves most of the faults.
@@ -145,5 +152,5 @@ def _empty_dead_arenas() -> None:
             arena.empty_if_dead()
 
 
-_arenas: "weakref.WeakValueDictionary[int, LocalArena]" = weakref.WeakValueDictionary()
+_arenas: "weakref.WeakValueDictionary[tuple[int, str], LocalArena]" = weakref.WeakValueDictionary()
 _sweeper = Sweeper("tq-arenas", _SWEEP_SECONDS, _empty_dead_arenas)

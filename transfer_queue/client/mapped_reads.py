@@ -13,7 +13,6 @@ import contextlib
 import functools
 import mmap
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -99,17 +98,32 @@ class Layout:
 def plan_layouts(ranges: Ranges, buffers: list[Buffer], is_near: Callable[[int], bool]) -> list[Layout]:
     """Returns a layout for each field that is worth mapping. `is_near` is asked about the index of an extent."""
     large = np.flatnonzero(ranges.size >= _SMALLEST_PIECE)
-    by_buffer: defaultdict[int, dict[int, _Range]] = defaultdict(dict)
-    for index, *values in zip(large.tolist(), *(array[large].tolist() for array in ranges)):
-        candidate = _Range(*values)
-        if is_near(candidate.extent):
-            by_buffer[candidate.buffer][index] = candidate
-    layouts = [_plan_layout(buffers[buffer], candidates) for buffer, candidates in by_buffer.items()]
+    layouts = []
+    for number, buffer in enumerate(buffers):
+        if not isinstance(buffer, memoryview) or len(buffer) < SMALLEST_MAPPED_FIELD:
+            continue
+        indexes = large[ranges.buffer[large] == number]
+        places = ranges.buffer_offset[indexes]
+        steps_back = np.count_nonzero(places[1:] < places[:-1])  # The ranges are in the order of their addresses.
+        if steps_back >= _most_spans(len(buffer)):
+            continue
+        lines = map(_Range, *(array[indexes].tolist() for array in ranges))
+        candidates = {index: line for index, line in zip(indexes.tolist(), lines) if is_near(line.extent)}
+        layouts.append(_plan_layout(buffer, candidates))
     return [layout for layout in layouts if layout is not None]
 
 
-def _plan_layout(buffer: Buffer, candidates: dict[int, _Range]) -> Layout | None:
-    if not isinstance(buffer, memoryview) or len(buffer) < SMALLEST_MAPPED_FIELD:
+def _most_spans(size: int) -> int:
+    """How many separate spans of an arena this many bytes may be mapped from.
+
+    Each span is a lock, and every use of a lock costs the kernel a pass over all the others. Small scattered spans
+    would also leave the arena no gap that is large enough for an extent.
+    """
+    return 1 + size // HUGE_PAGE
+
+
+def _plan_layout(buffer: memoryview, candidates: dict[int, _Range]) -> Layout | None:
+    if not candidates:
         return None
     # The field is placed so that its largest range lies at the same place in a huge page as it does in its extent.
     largest = max(candidates.values(), key=lambda candidate: candidate.size)
@@ -150,11 +164,16 @@ class MappedField(AddressRange):
         weakref.finalize(self, _mappings_of_field.pop, id(self)).atexit = False
         self.map_blank(layout.start + layout.size)
 
-    def map_from(self, arena: LocalArena, starts: dict[int, int]) -> None:
-        """Maps the pieces of these extents, which the caller has pinned. `starts` says where each is in the arena."""
+    def map_from(self, arena: LocalArena, starts: dict[int, int]) -> bool:
+        """Maps the pieces of these extents, which the caller has pinned. `starts` says where each is in the arena.
+
+        Returns False if they are too scattered.
+        """
         spans = _spans_in_arena(self.layout.pieces, starts)
         if not spans:
-            return
+            return True
+        if len(spans) > _most_spans(sum(size for _, _, size in spans)):
+            return False
         # Each field opens the arena for itself, so that its locks end with its own mappings.
         with range_locks.reopen(arena.descriptor) as file:
             close_after_fork.add(file)
@@ -162,6 +181,7 @@ class MappedField(AddressRange):
                 range_locks.lock(file, start, size)
                 self.map_private(position, size, file.fileno(), start)
         self._arenas.add(arena)
+        return True
 
     def contents(self) -> memoryview:
         return self.view(self.layout.start, self.layout.size)

@@ -110,7 +110,8 @@ def _map_from_unit(
         starts = dict(zip(extent_keys, arena_offsets))
         for field in fields:
             try:
-                field.map_from(arena, starts)
+                if not field.map_from(arena, starts):
+                    failed.add(field)
             except OSError:  # The process is short of descriptors, mappings or locks.
                 failed.add(field)
 

@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from transfer_queue.client.answers import read_unit_answer
-from transfer_queue.client.local_arena import LocalArena, NewExtent
+from transfer_queue.client.local_arena import LocalArena, NewExtent, arena_of
 from transfer_queue.client.ranges import Ranges, scatter, split_for_frames
 from transfer_queue.client.unit_frames import as_frames, exchange, read_frames
 from transfer_queue.net.copy_streams import dial_for_copies
@@ -81,7 +81,7 @@ class UnitClient:
         """The unit's shared memory, or None if this process can't map it."""
         if self._arena is None and self._may_be_local:
             try:
-                self._arena = self._on_this_host(lambda stream: LocalArena(stream, check), check)
+                self._arena = self._on_this_host(lambda stream: arena_of(self.endpoint, stream, check), check)
             except NotListening:  # The unit is on another host, or in another container.
                 self._may_be_local = False
         return self._arena

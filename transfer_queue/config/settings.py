@@ -70,7 +70,11 @@ class ControllerGroup(Struct):
     ] = False
     unit_lost_after: Annotated[
         float,
-        Meta(gt=0, description="Seconds before the rows of a unit that is silent, or does not restart, count as lost."),
+        Meta(
+            gt=0,
+            description="Seconds before the rows of a unit that is silent, or does not restart, count as lost,"
+            " if they have no other copy.",
+        ),
     ] = 300
     max_memory: Annotated[
         Size,
@@ -94,7 +98,7 @@ class OffloadGroup(Struct):
 
     enabled: Annotated[
         bool,
-        Meta(description="Whether a unit whose memory is full spills its oldest extents to disk."),
+        Meta(description="Whether a unit whose memory has reached high_water spills its oldest extents to disk."),
     ] = False
     path: Annotated[
         Folder,

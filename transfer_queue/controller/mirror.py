@@ -49,7 +49,8 @@ class _Standby:
         self.copy = secrets.token_hex(8)
         self.unconfirmed: deque[tuple[int, float]] = deque()  # each order's number, and when it was sent
         self.uploads: deque[Iterator[_Order]] = deque()
-        self.last_piece = 0  # the number of the last order of the uploads so far
+        self.pieces: deque[int] = deque()  # the numbers of the uploads' orders that it has yet to confirm
+        self.complete_at = 0  # the order with which the copy has all its files, and every change that was answered
         self.mandate_ends = -math.inf
         self.unsent: s.WriteFile | None = None  # the changes of this pass of the server's loop
 
@@ -83,8 +84,9 @@ class Mirror:
     @property
     def is_stalled(self) -> bool:
         """Whether the controller has been unable to speak for longer than a round trip should take."""
-        is_replacing = self.standby is None and not self._is_alone
-        return is_replacing or self._waited > _STALL_SECONDS
+        if self._answers_alone:
+            return False
+        return self.standby is None or self._waited > _STALL_SECONDS
 
     @property
     def is_uploading(self) -> bool:
@@ -93,6 +95,11 @@ class Mirror:
     @property
     def _is_alone(self) -> bool:
         return self._standby is None and self._seat.term.copy is None
+
+    @property
+    def _answers_alone(self) -> bool:
+        """While the term names no copy, nobody can take over. So calls need not wait for a first copy's files."""
+        return self._seat.term.copy is None and (self._standby is None or self.is_uploading)
 
     # What the controller says
 
@@ -105,8 +112,8 @@ class Mirror:
 
     def _may_tell_of(self, change: int) -> bool:
         standby = self._standby
-        if standby is None:
-            return self._seat.term.copy is None
+        if standby is None or self._answers_alone:
+            return self._answers_alone
         is_named = standby.copy == self._seat.term.copy
         return is_named and self._confirmed >= change and time.monotonic() < standby.mandate_ends
 
@@ -149,8 +156,10 @@ class Mirror:
         while standby.unconfirmed and standby.unconfirmed[0][0] <= confirm.number:
             self._confirmed, sent_at = standby.unconfirmed.popleft()
             standby.mandate_ends = sent_at + s.MANDATE_SECONDS
+        while standby.pieces and standby.pieces[0] <= confirm.number:
+            standby.pieces.popleft()
         self._waited = 0.0
-        is_complete = not standby.uploads and self._confirmed >= standby.last_piece
+        is_complete = not standby.uploads and self._confirmed >= standby.complete_at
         if standby.copy != self._seat.term.copy and is_complete:
             self._seat.name_copy(standby.copy)
             self._server.log.info("%s keeps a copy of the journal, in term %d", standby.unit, self._seat.term.number)
@@ -219,13 +228,15 @@ class Mirror:
 
     def _send_orders(self, standby: _Standby, now: float) -> None:
         self._send_changes(standby)
-        while standby.uploads and len(standby.unconfirmed) < _PIECES_IN_FLIGHT:
+        while standby.uploads and len(standby.pieces) < _PIECES_IN_FLIGHT:
             order = next(standby.uploads[0], None)
             if order is None:
                 standby.uploads.popleft()
+                standby.complete_at = max(standby.complete_at, self._last_change)
             else:
-                standby.last_piece = next(self._numbers)
-                self._order(standby, order(standby.last_piece))
+                standby.complete_at = next(self._numbers)
+                standby.pieces.append(standby.complete_at)
+                self._order(standby, order(standby.complete_at))
         is_due = now > standby.mandate_ends - s.MANDATE_SECONDS + _RENEW_SECONDS
         if not standby.unconfirmed and (is_due or self.standby is None):
             self._order(standby, s.KeepCopies(next(self._numbers), self._copies_in_use()))

@@ -23,7 +23,7 @@ _HOOK_SECONDS = 0.5
 
 
 def warn_of_rows_left_out(end: EndOfStream) -> None:
-    """Warns if a stream has ended without rows that it should have had, such as those lost with a unit."""
+    """Warns if a stream has ended without rows that it should have had, such as those that were lost."""
     if end.left_out:
         warnings.warn(str(end), stacklevel=3)
 

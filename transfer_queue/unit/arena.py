@@ -26,6 +26,8 @@ PAGE = mmap.PAGESIZE
 _ALIGNMENT = PAGE // 64
 # A larger allocation has its pages to itself, so that a client can lock them and map them.
 LARGEST_SMALL = INLINE_BYTES
+# A result may keep as little as 1 MiB, with a gap beside it that is just too small for an extent.
+_ADDRESSES_PER_BYTE_SET_ASIDE = 8
 
 # With these tables, `bytearray.translate` changes the counts of a whole run of pages in one call.
 _ADD_ONE = bytes((count + 1) % 256 for count in range(256))
@@ -120,7 +122,9 @@ class Arena:
         self.capacity = capacity
         # Addresses cost nothing, so the file has twice as many as it needs. Holes then don't make it look full.
         self.usual_size = _rounded_up(2 * capacity + 1, PAGE)
-        self.size = os.fstat(descriptor).st_size or _rounded_up(self.usual_size + 2 * room_for_readers, PAGE)
+        self.size = os.fstat(descriptor).st_size or _rounded_up(
+            self.usual_size + _ADDRESSES_PER_BYTE_SET_ASIDE * room_for_readers, PAGE
+        )
         os.ftruncate(descriptor, self.size)
         self.huge_pages: HugePages | None = None
 

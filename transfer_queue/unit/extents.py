@@ -17,6 +17,7 @@ When all of these are true, in any order. No timer ever frees an extent or ends 
 2. No *pin* remains on its allocation. The unit counts a pin for each copy in progress:
    - A client on this host copies into the arena or out of it by itself. Its pin lasts from its `Allocate` or `Pin`
      until its `Unpin`, or until its stream closes (`server.py`).
+   - Another unit is copying it, or this one is copying it in (`copier.py`).
    - The unit receives or sends the extent as ZMQ frames. ZMQ sends straight from the arena after `send` has returned,
      so that pin lasts until ZMQ has let go of the last frame (`frames.py`).
 
@@ -293,7 +294,7 @@ class ExtentStore:
             self._reclaim(allocation)
 
     def free(self, extent_keys: Iterable[int]) -> None:
-        """Forgets these extents at once. The memory of each is reused once it has no pin."""
+        """Forgets these extents at once. The memory of each is reused once it has no pin and no lock."""
         for extent_key in extent_keys:
             allocation = self._allocations.pop(extent_key, None)
             if allocation is None:

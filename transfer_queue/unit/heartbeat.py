@@ -1,9 +1,8 @@
 """A unit's heartbeat: its one stream to the controller, on a thread of its own.
 
 The unit sends a `Heartbeat`, which says how full it is, and waits. The controller answers as soon as it has extents to
-free or to copy, or new limits, and otherwise after half a second.
-The unit obeys the `HeartbeatReply` and sends the next heartbeat
-at once, which also confirms that it has obeyed. The other end is `controller/handlers/membership.py`.
+free or to copy, or new limits, and otherwise after half a second. The unit obeys the `HeartbeatReply` and sends the
+next heartbeat at once, which also confirms that it has obeyed. The other end is `controller/handlers/membership.py`.
 """
 
 import contextlib
@@ -32,6 +31,8 @@ _PAUSE_AFTER_STARTING_OVER = 0.2
 # A busy unit sends many heartbeats a second, but lists its unconfirmed extents only about as often as an idle one.
 _SECONDS_BETWEEN_LISTS = 0.4
 _MOST_UNCONFIRMED_LISTED = 10_000
+_FREED_AT_A_TIME = 128
+_PAUSE_BETWEEN_FREES = 0.0001
 
 _decode_reply = msgspec.msgpack.Decoder(m.HeartbeatReply).decode
 
@@ -123,6 +124,7 @@ class HeartbeatSender:
 
             reply = _decode_reply(stream.ask(encode(heartbeat), self._while_wanted(controller, _REPLY_SECONDS)))
 
+            self._free(controller, reply.free)
             with self._lock:
                 if not self._is_wanted(controller):  # the arena may be closed by now
                     return
@@ -143,10 +145,18 @@ class HeartbeatSender:
             heartbeat.spill_room = spiller.room()
         return heartbeat
 
+    def _free(self, controller: Endpoint, extent_keys: list[int]) -> None:
+        """Frees a few at a time, so that requests are served in between."""
+        for first in range(0, len(extent_keys), _FREED_AT_A_TIME):
+            if first:
+                time.sleep(_PAUSE_BETWEEN_FREES)  # A lock is not fair, so this thread would just take it again.
+            with self._lock:
+                if self._is_wanted(controller):
+                    self._extents.free(extent_keys[first : first + _FREED_AT_A_TIME])
+
     def _obey(self, reply: m.HeartbeatReply) -> None:
         if reply.limits:
             self._extents.set_limits(reply.limits)
-        self._extents.free(reply.free)
         self._extents.unconfirmed.difference_update(reply.confirmed)
         self._copier.begin(reply.orders)
         if reply.start_over:

@@ -115,7 +115,7 @@ class Reporter:
         if not units:
             problems.append("no storage unit has joined")
         if self._state.lost_rows:
-            problems.append(f"{self._state.lost_rows:,} rows were lost with a unit")
+            problems.append(f"{self._state.lost_rows:,} rows were lost: no copy is left")
         shortage = self._placement.shortage()
         if shortage:
             problems.append(shortage)

@@ -30,7 +30,7 @@ class Checkpoints:
         if state.lost_rows and not request.skip_lost:
             names = [name for name, partition in state.partitions.items() if partition.lost_rows]
             raise RowsLost(
-                f"the checkpoint was not saved: {state.lost_rows:,} rows of {some(names)} were lost with a unit."
+                f"the checkpoint was not saved: {state.lost_rows:,} rows of {some(names)} were lost."
                 " Load the last checkpoint, write or clear those rows, or pass skip_lost to save the rest"
             )
         self._units.hold(caller.client, request.hold, state.catalog.id_of_extent_key)

@@ -56,7 +56,7 @@ class Partition:
         self.ordinals: Ints = NOTHING  # a row's number for groups: rows k·n to k·n+n-1 are a group of n
         self.born = np.zeros(0)  # when it was added
         self.alive: Bools = np.zeros(0, bool)
-        self.lost: Bools = np.zeros(0, bool)  # one of its cells was on a unit that died
+        self.lost: Bools = np.zeros(0, bool)  # one of its cells has no copy left
         self.holds_field: Bools = np.zeros(0, bool)
         self.is_unswept: Bools = np.zeros(0, bool)
         self.labels = Labels()

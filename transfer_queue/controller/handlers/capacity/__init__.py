@@ -1,4 +1,4 @@
-"""Only this package makes a put wait.
+"""Only this package makes a put wait for room.
 
 A unit only keeps to the limits that it gets from here, and a client that can't place a copy only asks here.
 

@@ -105,7 +105,7 @@ def copy_source(tree: Path) -> None:
 
 def run_tests(tree: Path, tests: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=line", *tests],
+        [sys.executable, "-m", "pytest", "-q", "--tb=line", "--timeout=600", *tests],
         cwd=tree,
         env={**os.environ, "PYTHONPATH": str(tree)},  # so that the servers import the copy too
         capture_output=True,

@@ -31,7 +31,7 @@ from scripts.chaos.history import OUTAGES, TIMEOUT, Call, Fault, Violation, time
 _MARGIN = 3.0  # on a timeout: the client's second of grace, the steps before it stalled, and a busy machine
 _SAVE_SECONDS = 30.0  # a save's timeout is for each step, and a fault can make it start again
 
-_LONG_SECONDS = 9.0  # a get gives up on a silent unit after 10
+_LONG_SECONDS = 9.0  # a shorter fault must not fail a call that has the default timeout
 
 # Besides the outages. With little memory, a stopped client's pins can fill it, which gives a CapacityError.
 _ALLOWED_ERRORS = {

@@ -96,3 +96,17 @@ def test_a_commit_tells_the_writer_which_hosts_read_the_partition():
     machine.call(m.Locate([m.Selection("p")]), client=welcome.client)
     (written,) = machine.call(machine.commit(m.Selection("p"), 1), list[m.Written])
     assert written.reading_hosts == ("c",)
+
+
+def test_a_controller_that_has_moved_passes_its_last_host_over_until_it_is_heard_from():
+    machine = Machine()
+    far = machine.add_unit("unit-1", host="there")
+    machine.restart()
+    machine.controller.on_move("there", machine.now)
+
+    def alive():
+        return {entry.endpoint.host for entry in machine.controller._units.roster().units if entry.alive}
+
+    assert alive() == {"here"}
+    machine.heartbeat(far)
+    assert alive() == {"here", "there"}

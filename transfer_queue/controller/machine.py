@@ -123,6 +123,12 @@ class ControllerMachine:
         self._units.on_disconnect(token)
         self._finish_turn()
 
+    def on_move(self, last_host: str, now: float) -> None:
+        """This controller has taken over from one on another host, which has probably died."""
+        self.state.now = now
+        self._units.presume_silent(last_host)
+        self._finish_turn()
+
     # Time
 
     @property

@@ -54,7 +54,8 @@ class ControllerServer(Server):
         self, interface: Interface, settings: ControllerSettings, folder: StateFolder, seat: Seat | None = None
     ) -> None:
         # It listens before it reads its journal, which may take long. Its standby then knows that it is back.
-        listener, self.endpoint = _listen(interface, folder, seat)
+        last_endpoint = folder.load(ENDPOINT_FILE, Endpoint)
+        listener, self.endpoint = _listen(interface, folder, seat, last_endpoint)
         super().__init__(self.endpoint.token, [listener], MAX_CONTROLLER_MESSAGE, folder.log)
 
         keep_heap_warm()
@@ -74,6 +75,8 @@ class ControllerServer(Server):
         self._machine = ControllerMachine(self._journal.state, settings, folder.log, self._now())
         self._machine.reporter.describe_process = self._describe
         self._machine.reporter.read_log = folder.read_log
+        if last_endpoint is not None and last_endpoint.host != self.endpoint.host:
+            self._machine.on_move(last_endpoint.host, self._now())
 
         self._mirror: Mirror | None = None
         self._tell = self.send  # for whatever tells of the state
@@ -290,9 +293,10 @@ class ControllerServer(Server):
         return status
 
 
-def _listen(interface: Interface, folder: StateFolder, seat: Seat | None) -> tuple[socket.socket, Endpoint]:
+def _listen(
+    interface: Interface, folder: StateFolder, seat: Seat | None, known: Endpoint | None
+) -> tuple[socket.socket, Endpoint]:
     """Keeps the token that the folder has, and also the port unless the folder has come from another host."""
-    known = folder.load(ENDPOINT_FILE, Endpoint)
     token = secrets.token_hex(32)
     port = 0
     if known is not None:

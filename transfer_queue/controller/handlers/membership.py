@@ -218,6 +218,12 @@ class Membership:
             health.disconnected_at = self._state.now
         self._set_alive(unit_id, False, "has closed its connection")
 
+    def presume_silent(self, host: str) -> None:
+        """Puts pass this host's units over at once, and until they send a heartbeat."""
+        for unit_id, unit in self._catalog.units.items():
+            if unit.host == host:
+                self._set_alive(unit_id, False, "is on the host that the controller has left")
+
     def check_health(self, deaf_for: float) -> None:
         """`deaf_for` is how long the controller itself was not listening, which no unit is blamed for."""
         now = self._state.now

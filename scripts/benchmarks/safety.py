@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ray
 import torch
 from harness import main, median, timed
 from tensordict import TensorDict
@@ -64,6 +63,8 @@ def costs() -> Results:
     with RayCluster() as cluster:
         cluster.start()
         os.environ.update(RAY_AUTH_MODE="disabled", RAY_TMPDIR=str(cluster.folder), TQCTL_HOME=str(cluster.folder))
+        import ray  # It reads those variables as it loads.
+
         ray.init(cluster.address, _node_ip_address=cluster.a.address, log_to_driver=False)
         for label, settings in SETTINGS.items():
             tq.init(settings)

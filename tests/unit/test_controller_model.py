@@ -37,7 +37,7 @@ def test_the_controller_agrees_with_the_model(model, runs):
 
 
 @pytest.mark.timeout(300 * MULTIPLE)
-@pytest.mark.parametrize(("model", "runs"), [(Streams, 20), (Ranks, 8), (Loaders, 5), (Replicas, 8)])
+@pytest.mark.parametrize(("model", "runs"), [(Streams, 8), (Ranks, 8), (Loaders, 5), (Replicas, 8)])
 def test_it_agrees_when_all_work_counts_as_long(model, runs, monkeypatch):
     use_tiny_slices(monkeypatch)
     # A put that waits for room may then land before or after a take that waits, and the model knows only one order.

@@ -10,6 +10,7 @@ from support.machine import PARKED, Machine
 
 import transfer_queue as tq
 from transfer_queue.protocol import messages as m
+from transfer_queue.runtime.collector import collection_paused
 from transfer_queue.protocol.values import encode
 
 
@@ -21,11 +22,12 @@ def calls_made(action):
         nonlocal count
         count += event in ("call", "c_call")
 
-    sys.setprofile(note)
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
+    with collection_paused():  # A collection would run the finalisers of other tests' garbage.
+        sys.setprofile(note)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
     return count
 
 

@@ -30,7 +30,7 @@ COMMANDS = {
     "doctor": Command("doctor", "Check the installation and the deployment, and say what to do."),
     "logs": Command("logs", "Show the logs of the controller and the units."),
     "scale": Command("resize", "Set the number of units, while serving."),
-    "drain": Command("resize", "Move a unit's rows to the others, then end it."),
+    "drain": Command("resize", "Move the rows off a unit or a host, then end its units."),
     "bench": Command("bench", "Time a put and a get through Ray and through the store."),
     "inspect partition": Command("inspect_partition", "List the partitions, or show one's fields, tasks and tags."),
     "inspect sample": Command("inspect_sample", "Show one row's fields and tag, and who has consumed it."),

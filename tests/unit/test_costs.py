@@ -10,8 +10,8 @@ from support.machine import PARKED, Machine
 
 import transfer_queue as tq
 from transfer_queue.protocol import messages as m
-from transfer_queue.runtime.collector import collection_paused
 from transfer_queue.protocol.values import encode
+from transfer_queue.runtime.collector import collection_paused
 
 
 def calls_made(action):

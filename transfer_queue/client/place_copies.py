@@ -72,7 +72,7 @@ class CopyPlacer:
 
     @property
     def _is_small(self) -> bool:
-        """Only a put's last extent can be small, so the run then has no other."""
+        """Whether the run is one small extent. Only a put's last extent can be small, so the first settles it."""
         return self._extents[0].size <= INLINE_BYTES
 
     def _pop_candidate(

@@ -5,7 +5,6 @@
 
 import math
 import pickle
-import struct
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,15 @@ from transfer_queue.codec.arrays import array_bytes, array_code, build_array, nu
 from transfer_queue.errors import FieldError
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import ADDRESS, KIND, SHAPE, SIZE, Bools, Ints
-from transfer_queue.protocol.values import are_plain, encode, is_plain, type_name
+from transfer_queue.protocol.values import (
+    are_plain,
+    bytes_header,
+    encode,
+    is_plain,
+    list_header,
+    text_header,
+    type_name,
+)
 from transfer_queue.runtime.buffers import Buffer, allocate, copy_ranges, join_into, view_of_ascii
 from transfer_queue.runtime.recycling import keep_heap_warm
 
@@ -31,11 +38,7 @@ _JOIN_UP_TO_BYTES = 32 * 1024
 _DECODE_TOGETHER_BELOW_BYTES = 4096
 _FEW_TEXTS = 16
 
-# From msgpack's specification: the headers that have a 32-bit length, and the lengths at which a string's header grows.
-_HEADER_32 = struct.Struct(">BI")
-_BIN_32 = 0xC6
-_STR_32 = 0xDB
-_ARRAY_32 = 0xDD
+# From msgpack's specification: the lengths at which a string's header grows.
 _STR_8_FROM = 32
 _STR_16_FROM = 256
 _STR_32_FROM = 65536
@@ -144,10 +147,11 @@ class Column:
         parts: list[Buffer] = []
         for value in values:
             if isinstance(value, str):
-                parts += memoryview(_HEADER_32.pack(_STR_32, len(value))), view_of_ascii(value)
+                parts += memoryview(text_header(len(value))), view_of_ascii(value)
             else:
-                parts += memoryview(_HEADER_32.pack(_BIN_32, len(value))), memoryview(value)
-        return cls._of_msgpack(np.fromiter(map(len, values), np.int64) + _HEADER_32.size, parts)
+                parts += memoryview(bytes_header(len(value))), memoryview(value)
+        header_size = len(parts[0])
+        return cls._of_msgpack(np.fromiter(map(len, values), np.int64) + header_size, parts)
 
     @classmethod
     def _of_msgpack(cls, sizes: Ints, parts: list[Buffer]) -> "Column":
@@ -280,8 +284,7 @@ class Column:
         all_plain = (self.cells[:, KIND] == c.MSGPACK).all()
         if all_plain and len(data) < _DECODE_TOGETHER_BELOW_BYTES * len(self):
             # The cells lie end to end, so a header in front makes them one msgpack array.
-            header = _HEADER_32.pack(_ARRAY_32, len(self))
-            return _decode(header + data)  # type: ignore[no-any-return]
+            return _decode(list_header(len(self)) + data)  # type: ignore[no-any-return]
 
         build = tensor or build_array
         values: list[Any] = []

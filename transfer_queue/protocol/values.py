@@ -4,6 +4,7 @@ A plain value is sent and stored as msgpack. Any other is pickled: by `protocol.
 in a field.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -22,6 +23,25 @@ _MAX_PLAIN_INT = (1 << 64) - 1
 _FEW_VALUES = 8
 # That is enough for chat messages. At every level, a list that contains itself would make the flat list longer.
 _LEVELS_FLATTENED = 2
+
+# What msgpack puts in front of a long value: a code for its type, and the number of its items or bytes.
+_HEADER = struct.Struct(">BI")
+
+
+def list_header(items: int) -> bytes:
+    return _HEADER.pack(0xDD, items)
+
+
+def dict_header(items: int) -> bytes:
+    return _HEADER.pack(0xDF, items)
+
+
+def text_header(size: int) -> bytes:
+    return _HEADER.pack(0xDB, size)
+
+
+def bytes_header(size: int) -> bytes:
+    return _HEADER.pack(0xC6, size)
 
 
 @dataclass(frozen=True)

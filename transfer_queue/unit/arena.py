@@ -122,9 +122,8 @@ class Arena:
         self.capacity = capacity
         # Addresses cost nothing, so the file has twice as many as it needs. Holes then don't make it look full.
         self.usual_size = _rounded_up(2 * capacity + 1, PAGE)
-        self.size = os.fstat(descriptor).st_size or _rounded_up(
-            self.usual_size + _ADDRESSES_PER_BYTE_SET_ASIDE * room_for_readers, PAGE
-        )
+        addresses_for_readers = _ADDRESSES_PER_BYTE_SET_ASIDE * room_for_readers
+        self.size = os.fstat(descriptor).st_size or _rounded_up(self.usual_size + addresses_for_readers, PAGE)
         os.ftruncate(descriptor, self.size)
         self.huge_pages: HugePages | None = None
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from transfer_queue.controller.state import slices
-from transfer_queue.controller.state.labels import FrozenLabels, dict_header
+from transfer_queue.controller.state.labels import FrozenLabels
 from transfer_queue.controller.state.matches import Matches
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.slices import Encoded, Work
@@ -13,7 +13,7 @@ from transfer_queue.controller.state.state import State
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol import messages as m
 from transfer_queue.protocol.cells import Bools
-from transfer_queue.protocol.values import encode
+from transfer_queue.protocol.values import dict_header, encode
 
 # Copying a label takes about this many times less than decoding and testing it.
 _COPIES_FOR_A_TEST = 8

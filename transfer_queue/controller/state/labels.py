@@ -4,7 +4,6 @@ A row's *label* is its key followed by its tag, which is just how a listing send
 there is nothing to free or to collect, and a forked child can read them all without copying a page.
 """
 
-import struct
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from transfer_queue.protocol import cells as c
 from transfer_queue.protocol.cells import NOTHING, Ints
 from transfer_queue.protocol.messages import Tag
-from transfer_queue.protocol.values import encode
+from transfer_queue.protocol.values import encode, list_header
 
 # A tag of more bytes than this counts as data, as a field does. A smaller one is part of the row's bookkeeping.
 LARGE_TAG = 1024
@@ -31,22 +30,9 @@ _KEY_OVERHEAD = 120
 _LEAST_WASTE_TO_COMPACT = 256 << 10
 _FEW_ROWS = 16  # for so few rows, numpy's fixed costs would be more than a loop in Python
 
-# What msgpack puts in front of the items of a list or a dict: a code, and their number.
-_HEADER = struct.Struct(">BI")
-_LIST_CODE = 0xDD
-_DICT_CODE = 0xDF
-
 _decode = msgspec.msgpack.Decoder().decode
 
 Encoded = bytes | memoryview | Raw  # one value, as msgpack
-
-
-def list_header(items: int) -> bytes:
-    return _HEADER.pack(_LIST_CODE, items)
-
-
-def dict_header(items: int) -> bytes:
-    return _HEADER.pack(_DICT_CODE, items)
 
 
 def encode_tags(tags: Iterable[Tag]) -> list[bytes]:

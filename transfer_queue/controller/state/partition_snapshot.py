@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Raw
 
 from transfer_queue.controller.state import slices
-from transfer_queue.controller.state.labels import NO_TAG, list_header
+from transfer_queue.controller.state.labels import NO_TAG
 from transfer_queue.controller.state.partition import Partition
 from transfer_queue.controller.state.tables import SlotTable
 from transfer_queue.controller.state.task import FRESH, LEASED, TAKEN, Task
@@ -17,7 +17,7 @@ from transfer_queue.protocol.cells import ADDRESS, SIZE, Ints
 from transfer_queue.protocol.limits import MAX_COUNT
 from transfer_queue.protocol.messages import Cells
 from transfer_queue.protocol.snapshot import PackedTable, PartitionSnapshot, TaskSnapshot
-from transfer_queue.protocol.values import encode
+from transfer_queue.protocol.values import encode, list_header
 
 # Saving
 

@@ -192,7 +192,8 @@ def _present_cells(cells_by_field: dict[str, Ints]) -> dict[str, NewCells]:
             columns[field] = NewCells(None, cells.copy(), tally(cells))  # applying the put changes the addresses
         elif present:
             positions = cells[:, KIND].nonzero()[0]
-            columns[field] = NewCells(positions, cells[positions], tally(cells[positions]))
+            present_cells = cells[positions]
+            columns[field] = NewCells(positions, present_cells, tally(present_cells))
     return columns
 
 
